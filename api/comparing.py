@@ -5,25 +5,25 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
-from waferscale.api.offers import (
+from waferscale.api.deployments import (
     GPU,
     WAFER,
-    Offer,
+    Deployment,
     PlanOptions,
     Speculation,
     hardware_list,
     kind_of,
     model_word,
-    read_offer,
+    read_deployment,
     read_options,
     share_out,
 )
 from waferscale.api.options import ModelArgument, arguments
 from waferscale.api.planning import Point, point
+from waferscale.api.pricing import Assumption
 from waferscale.api.records import Progress, Viewable, quietly
-from waferscale.api.tariffs import Assumption
 from waferscale.common.units import parse_number
-from waferscale.planner.search import Fleet, cheapest_tokens, doubling_users, frontier, sizes
+from waferscale.planner.search import Replicas, cheapest_tokens, doubling_users, frontier, sizes
 from waferscale.planner.service import Service, Shortage
 
 _DEFAULT_HARDWARE = {WAFER: "wse3", GPU: "h100"}
@@ -103,14 +103,16 @@ def compare(
     given = read_options(given)
     ratio = parse_number(_DEFAULT_SPEEDUP if speedup is None else speedup, "--speedup", least=1, most=1000)
     models = {WAFER: model if wafer_model is None else wafer_model, GPU: model}
-    offers = []
+    deployments = []
     for each in share_out({"batch": _DEFAULT_BATCH, **given}, _hardware(given.get("hw", ()))):
         kind = kind_of(each["hw"])
-        offers.append(read_offer(models[kind], each | ({} if counts[kind] is None else {"devices": counts[kind]})))
+        deployments.append(
+            read_deployment(models[kind], each | ({} if counts[kind] is None else {"devices": counts[kind]}))
+        )
     # Two models may have different default lengths, and must be given the same work.
-    workload = min((offer.workload for offer in offers), key=lambda each: each.context)
-    curves = tuple(_curve(replace(offer, workload=workload), ratio, on_progress) for offer in offers)
-    notes = [*(note for offer in offers for note in offer.spec.notes), _STAND_INS]
+    workload = min((deployment.workload for deployment in deployments), key=lambda each: each.context)
+    curves = tuple(_curve(replace(deployment, workload=workload), ratio, on_progress) for deployment in deployments)
+    notes = [*(note for deployment in deployments for note in deployment.spec.notes), _STAND_INS]
     words = [model_word(each) for each in (model, wafer_model) if each is not None]
     draft = {"draft": model_word(given["draft"])} if "draft" in given else {}
     typed = arguments({**given, **draft, "wafers": counts[WAFER], "devices": counts[GPU], "speedup": speedup})
@@ -120,7 +122,7 @@ def compare(
         context=workload.context,
         curves=curves,
         notes=tuple(dict.fromkeys(notes + [_TWO_MODELS] * (len({curve.model for curve in curves}) > 1))),
-        warnings=tuple(dict.fromkeys(warning for offer in offers for warning in offer.warnings)),
+        warnings=tuple(dict.fromkeys(warning for deployment in deployments for warning in deployment.warnings)),
         command=("waferscale", "compare", *words, *typed),
     )
 
@@ -134,45 +136,45 @@ def _hardware(hw: Any) -> list[str]:
     ]
 
 
-def _curve(offer: Offer, speedup: float, progress: Progress) -> Curve:
+def _curve(deployment: Deployment, speedup: float, progress: Progress) -> Curve:
     services, failure, premium = [], None, None
     try:
-        services = [offer.platform.serve(replace(offer.workload, users=1), offer.devices)]
-        if offer.kind == WAFER:
-            services += _on_wafers(offer, lambda done: progress(f"Mapping onto {offer.hardware}", done))
+        services = [deployment.platform.serve(replace(deployment.workload, users=1), deployment.devices)]
+        if deployment.kind == WAFER:
+            services += _on_wafers(deployment, lambda done: progress(f"Mapping onto {deployment.hardware}", done))
         else:
-            counts = sizes(offer.platform, offer.workload, offer.devices)
-            services += doubling_users(offer.platform, offer.workload, counts)
-            premium = _premium(offer, counts, frontier(services)[0], speedup)
+            counts = sizes(deployment.platform, deployment.workload, deployment.devices)
+            services += doubling_users(deployment.platform, deployment.workload, counts)
+            premium = _premium(deployment, counts, frontier(services)[0], speedup)
     except Shortage as shortage:
         failure = None if services else str(shortage)
     return Curve(
-        model=offer.spec.name,
-        hardware=offer.hardware,
-        kind=offer.kind,
-        dtype=offer.spec.dtype,
-        kv_dtype=offer.kv_dtype,
-        points=tuple(point(offer, Fleet(service, 1)) for service in frontier(services)),
+        model=deployment.spec.name,
+        hardware=deployment.hardware,
+        kind=deployment.kind,
+        dtype=deployment.spec.dtype,
+        kv_dtype=deployment.kv_dtype,
+        points=tuple(point(deployment, Replicas(service, 1)) for service in frontier(services)),
         failure=failure,
         premium=premium,
-        speculation=offer.speculation,
-        assumptions=offer.assumptions,
+        speculation=deployment.speculation,
+        assumptions=deployment.assumptions,
     )
 
 
-def _on_wafers(offer: Offer, progress: Callable[[float], None]) -> list[Service]:
+def _on_wafers(deployment: Deployment, progress: Callable[[float], None]) -> list[Service]:
     """Each batch on the fewest wafers that hold it, or on those given until they are full."""
     services = []
     with suppress(Shortage):
         for done, users in enumerate(_WAFER_USERS[1:], start=1):
             progress(done / len(_WAFER_USERS))
-            services.append(offer.platform.serve(replace(offer.workload, users=users), offer.devices))
+            services.append(deployment.platform.serve(replace(deployment.workload, users=users), deployment.devices))
     return services
 
 
-def _premium(offer: Offer, counts: Sequence[int], fastest: Service, speedup: float) -> Premium | None:
-    platform, workload = offer.platform, offer.workload
-    holding = {count for count in (*counts, offer.devices or platform.fewest(workload)) if count}
+def _premium(deployment: Deployment, counts: Sequence[int], fastest: Service, speedup: float) -> Premium | None:
+    platform, workload = deployment.platform, deployment.workload
+    holding = {count for count in (*counts, deployment.devices or platform.fewest(workload)) if count}
     bases = [platform.serve(workload, count) for count in sorted(holding) if platform.fits(workload, count)]
     if not bases:
         return None
@@ -182,8 +184,8 @@ def _premium(offer: Offer, counts: Sequence[int], fastest: Service, speedup: flo
     return Premium(
         asked_speedup=speedup,
         reached=reaching is not None,
-        base=point(offer, Fleet(base, 1)),
-        fast=point(offer, Fleet(fast, 1)),
+        base=point(deployment, Replicas(base, 1)),
+        fast=point(deployment, Replicas(fast, 1)),
         speedup=fast.speed.tokens_per_s / base.speed.tokens_per_s,
         cost_ratio=base.tokens_per_device_s / fast.tokens_per_device_s,
     )

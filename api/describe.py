@@ -5,24 +5,25 @@ from dataclasses import replace
 import numpy as np
 
 from waferscale.api.results import Allocation, CoreMap, StepSummary
-from waferscale.wafer.memory import Buffer, Cut, Ints, Load
-from waferscale.wafer.program import (
+from waferscale.wafer.analysis.timing import PassTime
+from waferscale.wafer.ir.memory import Buffer, Ints, Load, Sharding
+from waferscale.wafer.ir.program import (
     Collective,
     Compute,
-    Deal,
+    DistributedGemm,
+    Group,
     HostRead,
     HostWrite,
-    Lines,
-    MeshProduct,
+    KVScatter,
     Program,
     Reduce,
     Region,
     Step,
     Transfer,
 )
-from waferscale.wafer.timing import PassTime
 
 _MOST_RUNS = 3
+PINNED = {"KVUpdate": "Append", "ApplyRope": "Rotate"}
 
 
 def core_map(program: Program, wafer: int, x: int, y: int) -> CoreMap:
@@ -50,20 +51,20 @@ def list_steps(program: Program, time: PassTime) -> tuple[StepSummary, ...]:
 
 def describe_step(step: Step, program: Program) -> str:
     region = program.stages[step.stage].region
-    if isinstance(step, Compute | MeshProduct):
-        kernel = f"{type(step.operation).__name__} {getattr(step.operation, 'part', '')}".strip()
+    if isinstance(step, Compute | DistributedGemm):
+        kernel = f"{PINNED.get(n := type(step.operation).__name__, n)} {getattr(step.operation, 'part', '')}".strip()
         text = f"{kernel} into {_named(step.operation.writes())}"
-        if isinstance(step, MeshProduct):
+        if isinstance(step, DistributedGemm):
             text = f"{step.algorithm}, {max(region.rows, region.columns)} rounds: {text}"
     elif isinstance(step, Collective):
         how = f"{step.algorithm} {step.combine} of " if isinstance(step, Reduce) else ""
         sent = _named(replace(step.buffer, shape=(*step.buffer.shape[:-1], step.width)))
-        text = f"{how}{sent} along {_mesh_axis(step.lines, region)}, over {step.lines.cores} cores"
+        text = f"{how}{sent} along {_mesh_axis(step.group, region)}, over {step.group.cores} cores"
     elif isinstance(step, Transfer):
         there = program.stages[step.target.stage].region
         away = f" on wafer {there.wafer}" if there.wafer != region.wafer else ""
         text = f"{step.source.name} to stage {step.target.stage}{away}"
-    elif isinstance(step, Deal):
+    elif isinstance(step, KVScatter):
         text = "new keys and values to the cores that cache them"
     else:
         assert isinstance(step, HostWrite | HostRead)
@@ -74,8 +75,8 @@ def describe_step(step: Step, program: Program) -> str:
     return text + ", if routed here" * bool(step.routing) + (f", {step.times} times" if step.times != 1 else "")
 
 
-def _mesh_axis(lines: Lines, region: Region) -> str:
-    return "X" if region.along_mesh_x(lines.axis) else "Y"
+def _mesh_axis(group: Group, region: Region) -> str:
+    return "X" if region.along_mesh_x(group.axis) else "Y"
 
 
 def _named(buffer: Buffer) -> str:
@@ -83,15 +84,15 @@ def _named(buffer: Buffer) -> str:
 
 
 def _slice(load: Load, region: Region, row: int, column: int) -> str:
-    def held(cut: Cut) -> str:
-        cores, core = (region.columns, column) if cut.axis == "x" else (region.rows, row)
-        return index_runs(cut.indices(cores)[core])
+    def held(sharding: Sharding) -> str:
+        cores, core = (region.columns, column) if sharding.axis == "x" else (region.rows, row)
+        return index_runs(sharding.indices(cores)[core])
 
     inputs = [held(load.inputs)] if load.inputs else []
     parts = [
         f"{name.rsplit('.', 1)[-1]}[{', '.join(ranges)}]"
-        for name, cut in load.parts
-        if all(ranges := [held(cut), *inputs])
+        for name, sharding in load.parts
+        if all(ranges := [held(sharding), *inputs])
     ]
     experts = f"experts {load.experts.start}:{load.experts.stop} of " if load.experts else ""
     return experts + ", ".join(parts) if parts else "padding"

@@ -22,15 +22,15 @@ from waferscale.common.format import excerpt
 from waferscale.common.limits import MAX_SEED
 from waferscale.common.names import choose, suggest
 from waferscale.common.units import Typed, parse_cores, parse_count, parse_number
-from waferscale.wafer.collectives import ALGORITHMS, ramps_cycles
 from waferscale.wafer.fabric.lines import COLLECTIVES, CollectiveRun, run_collective
 from waferscale.wafer.fabric.patterns import PATTERNS, demand
 from waferscale.wafer.fabric.progress import Progress, part_of
 from waferscale.wafer.fabric.streams import MAX_CORES, Streams, simulate
 from waferscale.wafer.fabric.synthetic import MAX_CYCLES, Load, offer
 from waferscale.wafer.fabric.topology import ROUTINGS, LinkLoads, hops
-from waferscale.wafer.hardware import Hardware
-from waferscale.wafer.hardware_file import load_hardware, override
+from waferscale.wafer.hardware.file import load_hardware, override
+from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir.collectives import ALGORITHMS, ramps_cycles
 
 DEFAULT_SQUARE = 16, 16
 DEFAULT_LINE = 64, 1
@@ -79,8 +79,8 @@ def simulate_pattern(
     seed = parse_count(seed, "--seed", least=0, most=MAX_SEED)
     ideal = demand(pattern, hw.width, hw.height, routing)
     if rates is None:
-        shares = SWEEP_SHARES if sweep else (1 / 3,)
-        rates = sorted({max(float(f"{min(share * ideal.rate_bound, 1):.3g}"), LEAST_RATE) for share in shares})
+        shards = SWEEP_SHARES if sweep else (1 / 3,)
+        rates = sorted({max(float(f"{min(share * ideal.rate_bound, 1):.3g}"), LEAST_RATE) for share in shards})
     elif sweep:
         raise InputError("--sweep chooses its own rates: leave out --sweep, or --rate and --rates.")
     offered = _each(rates, "--rate", lambda rate, what: parse_number(rate, what, least=LEAST_RATE, most=1))

@@ -7,7 +7,7 @@ from waferscale.api.records import Result
 from waferscale.common.limits import MAX_BATCH
 from waferscale.common.units import parse_count
 from waferscale.models import sizes
-from waferscale.models.formats import FORMATS
+from waferscale.models.quantization.formats import FORMATS
 
 
 @dataclass(frozen=True)

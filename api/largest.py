@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from waferscale.api.offers import Offer, PlanOptions, hardware_list, read_offer, read_options, share_out
+from waferscale.api.deployments import Deployment, PlanOptions, hardware_list, read_deployment, read_options, share_out
 from waferscale.api.options import flag
 from waferscale.api.records import Progress, Viewable, quietly
 from waferscale.common.bisection import largest
 from waferscale.common.errors import InputError
 from waferscale.models.catalog import builtin_names
-from waferscale.models.formats import choose_format
+from waferscale.models.quantization.formats import choose_format
 from waferscale.models.sizes import params, weight_bytes
 from waferscale.planner.gpu import load_gpu
 
@@ -55,11 +55,11 @@ def largest_models(*, on_progress: Progress = quietly, **options: Unpack[PlanOpt
     if len(hardware) > 1:
         raise InputError("--largest takes one --hw.")
     (given,) = share_out({"devices": 1, **given}, hardware)
-    probe = read_offer("dense-1b", given)
+    probe = read_deployment("dense-1b", given)
     if probe.devices is None:
         raise InputError("--largest needs a number of --devices.")
     if probe.setup:
-        memory_bytes = probe.devices * probe.setup.job.wafer_bytes
+        memory_bytes = probe.devices * probe.setup.problem.wafer_bytes
     else:
         gpu = load_gpu(hardware[0])
         memory_bytes = probe.devices * (gpu.memory_bytes - gpu.reserve_bytes)
@@ -84,20 +84,24 @@ def largest_models(*, on_progress: Progress = quietly, **options: Unpack[PlanOpt
 def _ceiling(options: dict[str, Any], memory_bytes: int, held: dict[str, int]) -> Ceiling:
     """`held` gathers the most bytes of weights at which each built-in model has been found to fit."""
 
-    def fits(offer: Offer) -> bool:
-        assert offer.devices
+    def fits(deployment: Deployment) -> bool:
+        assert deployment.devices
         try:
-            return weight_bytes(offer.spec) <= memory_bytes and offer.platform.fits(offer.workload, offer.devices)
+            return weight_bytes(deployment.spec) <= memory_bytes and deployment.platform.fits(
+                deployment.workload, deployment.devices
+            )
         except InputError:  # More GPUs than this model can be cut for.
             return False
 
-    def dense(millions: int) -> Offer:
-        return read_offer(f"dense-{millions}m" if millions < 1000 else f"dense-{millions / 1000:g}b", options)
+    def dense(millions: int) -> Deployment:
+        return read_deployment(f"dense-{millions}m" if millions < 1000 else f"dense-{millions / 1000:g}b", options)
 
     builtins = []
-    for offer in sorted((read_offer(name, options) for name in builtin_names()), key=lambda offer: -params(offer.spec)):
-        name, size = offer.spec.name, weight_bytes(offer.spec)
-        if size <= _CLEARLY_SMALLER * held.get(name, 0) or fits(offer):
+    for deployment in sorted(
+        (read_deployment(name, options) for name in builtin_names()), key=lambda deployment: -params(deployment.spec)
+    ):
+        name, size = deployment.spec.name, weight_bytes(deployment.spec)
+        if size <= _CLEARLY_SMALLER * held.get(name, 0) or fits(deployment):
             held[name] = max(size, held.get(name, 0))
             builtins.append(name)
     high = min(8 * memory_bytes // choose_format(options["dtype"]).bits // 10**6, _LARGEST_MILLIONS) + 1

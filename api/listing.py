@@ -7,7 +7,7 @@ from waferscale.models.catalog import CATALOG, TOY
 from waferscale.models.families import EXECUTED
 from waferscale.models.load import load_model
 from waferscale.planner.gpu import gpu_names, load_gpu
-from waferscale.wafer.hardware_file import load_hardware, preset_names
+from waferscale.wafer.hardware.file import load_hardware, preset_names
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ from waferscale.common.errors import InputError
 from waferscale.common.limits import MAX_WAFERS
 from waferscale.common.names import choose
 from waferscale.common.units import parse_core, parse_count
-from waferscale.mapper.failure import NoFit
-from waferscale.mapper.mapping import Mapping
-from waferscale.mapper.prices import least_cycles
+from waferscale.mapper.cost_model import least_cycles
+from waferscale.mapper.diagnose import NoFit
+from waferscale.mapper.problem import Mapping
 from waferscale.mapper.schedule import Phase, decode_phase, prefill_phase
 from waferscale.planner.published import beyond_reported
-from waferscale.wafer.hardware import Hardware
+from waferscale.wafer.hardware.spec import Hardware
 
 Core = str | tuple[int, int] | tuple[int, int, int]
 """`X,Y` on the first wafer, or `X,Y,WAFER`."""
@@ -39,17 +39,17 @@ def map_model(
 ) -> MapResult:
     """Map a model and report its SRAM, traffic and timing. No weights are read. Raises `DoesNotFit`."""
     setup = resolve(model, options)
-    job, prefill = setup.job, choose(phase or "decode", ("decode", "prefill"), "--phase") == "prefill"
+    problem, prefill = setup.problem, choose(phase or "decode", ("decode", "prefill"), "--phase") == "prefill"
     if prefill and position is not None:
         raise InputError("--position is for --phase decode. A prompt's length is --context.")
-    cached = job.context - 1 if position is None else parse_count(position, "--position", least=0)
-    if cached >= job.context:
-        raise InputError(f"--position {cached:,} is past the context: it must be below --context, {job.context:,}.")
-    shown = read_core(core, job.hardware, "--core")
+    cached = problem.context - 1 if position is None else parse_count(position, "--position", least=0)
+    if cached >= problem.context:
+        raise InputError(f"--position {cached:,} is past the context: it must be below --context, {problem.context:,}.")
+    shown = read_core(core, problem.hardware, "--core")
     command = command_words("map", setup, phase=phase, position=position)
     mapping = place(setup, command)
 
-    decode = decode_phase(mapping, cached + 1, 1 if prefill else job.batch)
+    decode = decode_phase(mapping, cached + 1, 1 if prefill else problem.batch)
     phases = [prefill_phase(mapping, cached), decode] if prefill else [decode]
     timing = (
         summaries.prefill_timing(mapping, *phases)
@@ -75,13 +75,13 @@ def place(setup: Setup, command: Sequence[str], least_context: int = 1, least_ba
         available_bytes=failure.available_bytes,
         remedies=remedies(setup, failure, least_context, least_batch),
         placed=tuple(summaries.rectangle(stage.name, stage.region) for stage in failure.placed),
-        wafers=setup.job.wafers
+        wafers=setup.problem.wafers
         or (
             MAX_WAFERS
             if failure.reason != "core_budget"
             else 1 + max((stage.region.wafer for stage in failure.placed), default=0)
         ),
-        least_wafers=setup.job.least_wafers,
+        least_wafers=setup.problem.least_wafers,
     )
     raise DoesNotFit(FitFailure(fits=False, failure=shortfall, **_verdict_fields(setup, command, [])))
 
@@ -90,17 +90,17 @@ def mapped_fields(
     setup: Setup, command: Sequence[str], mapping: Mapping, phases: Sequence[Phase], traffic: Traffic, timing: Timing
 ) -> dict[str, Any]:
     """The fields of a `MapResult`."""
-    job, stages = setup.job, summaries.stages(phases)
+    problem, stages = setup.problem, summaries.stages(phases)
     return {
         "fits": True,
-        **_verdict_fields(setup, command, _notes(mapping, timing, fewest=not job.wafers and not setup.saved)),
+        **_verdict_fields(setup, command, _notes(mapping, timing, fewest=not problem.wafers and not setup.saved)),
         "wafers": mapping.wafers,
         "cores_used": mapping.cores,
         "stages": stages,
         "sram": summaries.sram(mapping, stages),
         "traffic": traffic,
         "timing": timing,
-        "bounds": Bounds(job.least_wafers, least_cycles(job, traffic.position + 1)),
+        "bounds": Bounds(problem.least_wafers, least_cycles(problem, traffic.position + 1)),
         "_setup": setup,
         "_mapping": mapping,
         "_passes": tuple(run for phase in phases for run in phase.passes),
@@ -145,23 +145,23 @@ def _verdict_fields(setup: Setup, command: Sequence[str], notes: Sequence[str]) 
     return {
         "settings": summaries.settings(setup),
         "defects": summaries.defects(setup),
-        "notes": (*setup.job.spec.notes, *notes),
+        "notes": (*setup.problem.spec.notes, *notes),
         "warnings": setup.warnings,
         "command": tuple(command),
-        "_hardware": setup.job.hardware,
+        "_hardware": setup.problem.hardware,
     }
 
 
 def _notes(mapping: Mapping, timing: Timing, fewest: bool) -> list[str]:
-    notes, asked, prefill = [], mapping.job.product, timing.prefill
+    notes, asked, prefill = [], mapping.problem.product, timing.prefill
     if asked and prefill and prefill.chunk_tokens and prefill.product != asked:
         why = (
             "its buffers do not fit"
-            if mapping.job.can_spread
+            if mapping.problem.can_shard_tokens
             else "routed and recurrent operators cannot follow its blocks"
         )
         notes.append(f"Prefill uses {prefill.product}, not {asked}: {why}.")
-    if fewest and mapping.wafers > 1 and mapping.job.objective != "cores":
+    if fewest and mapping.wafers > 1 and mapping.problem.objective != "cores":
         notes.append("These are the fewest wafers that fit. One more may be much faster.")
     if timing.colors.at_once > timing.colors.limit:
         notes.append(f"A step needs {timing.colors.at_once} colors and the hardware has {timing.colors.limit}.")

@@ -31,15 +31,26 @@ from waferscale.common.files import PathLike
 from waferscale.common.format import excerpt
 from waferscale.common.names import choose
 from waferscale.common.units import parse_count
-from waferscale.mapper.allocate import in_a_row
-from waferscale.mapper.verify import OverBudget, verify
-from waferscale.wafer.collectives import ALGORITHMS, root
-from waferscale.wafer.hardware_file import load_hardware, override
-from waferscale.wafer.memory import BITS, Axis, Buffer, Cut, Even, Ints, Load, Tile, cdiv
-from waferscale.wafer.operations import Activate, Add, Linear, Operation
-from waferscale.wafer.program import Compute, Lines, Multicast, Origin, Program, Reduce, Region, Stage, Step, wavelets
-from waferscale.wafer.timing import fastest_reduce, time_pass
-from waferscale.wafer.traffic import Passes
+from waferscale.mapper.lowering.allocate import in_a_row
+from waferscale.mapper.lowering.verify import OverBudget, verify
+from waferscale.wafer.analysis.timing import fastest_reduce, time_pass
+from waferscale.wafer.analysis.traffic import Passes
+from waferscale.wafer.hardware.file import load_hardware, override
+from waferscale.wafer.ir.collectives import ALGORITHMS, root
+from waferscale.wafer.ir.memory import BITS, Axis, Buffer, Even, Ints, Load, Sharding, Tile, cdiv
+from waferscale.wafer.ir.operations import Activate, Add, Linear, Operation
+from waferscale.wafer.ir.program import (
+    Compute,
+    Group,
+    Multicast,
+    Origin,
+    Program,
+    Reduce,
+    Region,
+    Stage,
+    Step,
+    wavelets,
+)
 
 MAX_CORES = 2**18
 DTYPES = ("fp32", "fp16", "bf16")
@@ -49,7 +60,7 @@ _OTHER: dict[Axis, Axis] = {"x": "y", "y": "x"}
 
 @dataclass(frozen=True)
 class _Whole:
-    """The `Cut` that gives every core all of a vector."""
+    """The `Sharding` that gives every core all of a vector."""
 
     size: int
     axis: Axis = "x"
@@ -180,14 +191,14 @@ class Mesh:
                 f"A multicast along {axis} starts at core {first(missing)}, which does not hold {vector.name}. "
                 f"{who_holds(holders.cores)}"
             )
-        origin, line = Origin(f"multicast {vector.name} along {axis}", "multicast"), Lines(axis, self._cores(axis))
-        self._steps.append(Multicast(origin=origin, stage=0, buffer=vector._buffer, lines=line))
+        origin, line = Origin(f"multicast {vector.name} along {axis}", "multicast"), Group(axis, self._cores(axis))
+        self._steps.append(Multicast(origin=origin, stage=0, buffer=vector._buffer, group=line))
         self._holders[vector] = Holders(lines)
 
     def reduce(self, vector: Vector, *, along: str, algorithm: str | None = None) -> None:
         """Sum each row or column of cores into its middle one: by chain, tree, two-phase or star, or the fastest."""
         axis, holders = self._communicating(vector, along, "reduce")
-        buffer, line, lines = vector._buffer, Lines(axis, self._cores(axis)), self._lines(holders.cores, axis)
+        buffer, line, lines = vector._buffer, Group(axis, self._cores(axis)), self._lines(holders.cores, axis)
         if (missing := lines & ~holders.cores).any():
             raise InputError(
                 f"A reduce along {axis} adds up {vector.name} from every core of a line, but core {first(missing)} "
@@ -197,7 +208,7 @@ class Mesh:
             algorithm = fastest_reduce(line.cores, wavelets(buffer.width, buffer.bits, self._hardware), self._hardware)
         algorithm = choose(algorithm, ALGORITHMS, "algorithm")
         origin = Origin(f"reduce {vector.name} along {axis}", "reduce")
-        self._steps.append(Reduce(origin=origin, stage=0, buffer=buffer, lines=line, algorithm=algorithm))
+        self._steps.append(Reduce(origin=origin, stage=0, buffer=buffer, group=line, algorithm=algorithm))
         self._holders[vector] = Holders(lines & self._roots(axis))
 
     def run(self) -> MeshResult:
@@ -271,7 +282,7 @@ class Mesh:
         self._holders[vector] = Holders(np.zeros((self.height, self.width), bool))
         return vector
 
-    def _write(self, vector: Vector, cut: Cut, values: Floats, cores: Mask) -> None:
+    def _write(self, vector: Vector, cut: Sharding, values: Floats, cores: Mask) -> None:
         buffer = vector._buffer
         self._loads[buffer] = Load(Tile(buffer), ((vector.name, cut),))
         self._placed[buffer] = np.where(cores[..., None, None], values[..., None, :], self._placed.get(buffer, 0))
@@ -308,7 +319,7 @@ class Mesh:
     def _cut(self, length: int, axis: Axis) -> Even:
         return Even(axis, 0, length, cdiv(length, self._cores(axis)))
 
-    def _indices(self, cut: Cut) -> Ints:
+    def _indices(self, cut: Sharding) -> Ints:
         """[y or 1, x or 1, place]."""
         return np.expand_dims(cut.indices(self._cores(cut.axis)), DIMENSION[_OTHER[cut.axis]])
 

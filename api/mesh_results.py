@@ -12,9 +12,9 @@ from waferscale.api.mapping import read_core
 from waferscale.api.records import OnMesh
 from waferscale.api.results import CoreMap, StageSummary, StepSummary, Traffic
 from waferscale.common.errors import InputError
-from waferscale.wafer.hardware import Hardware
-from waferscale.wafer.memory import Axis, Buffer
-from waferscale.wafer.traffic import Passes
+from waferscale.wafer.analysis.traffic import Passes
+from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir.memory import Axis, Buffer
 
 Core: TypeAlias = tuple[int, int]
 Floats: TypeAlias = NDArray[np.float32]

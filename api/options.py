@@ -14,16 +14,16 @@ from waferscale.common.format import excerpt
 from waferscale.common.limits import MAX_BATCH, MAX_CONTEXT, MAX_LAYERS, MAX_SEED, MAX_WAFERS
 from waferscale.common.names import choose, find, suggest
 from waferscale.common.units import parse_count, parse_mesh
-from waferscale.models.formats import choose_format
 from waferscale.models.load import Model, load_model
+from waferscale.models.quantization.formats import choose_format
 from waferscale.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from waferscale.api.saved import Saved
-    from waferscale.mapper import mapping as mapper
-    from waferscale.mapper.mapping import Job
-    from waferscale.wafer.defects import Repair
-    from waferscale.wafer.hardware import Hardware
+    from waferscale.mapper import problem as mapper
+    from waferscale.mapper.problem import MappingProblem
+    from waferscale.wafer.hardware.defects import Repair
+    from waferscale.wafer.hardware.spec import Hardware
 
 ModelArgument: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 """A built-in name, a config.json, a checkpoint folder, a Hugging Face id, or a config itself."""
@@ -75,7 +75,7 @@ class Setup:
     options: Mapping[str, Any]
     """As given, less those left at their default."""
     model: Model
-    job: Job
+    problem: MappingProblem
     flawless: Hardware
     """Before any dead cores."""
     repair: Repair | None
@@ -87,16 +87,18 @@ class Setup:
 
     def mapping(self) -> mapper.Mapping:
         """The saved one, or the mapper's. Raises `NoFit`."""
-        from waferscale.mapper.search import map_job
-        from waferscale.mapper.stage_tables import read_stages
+        from waferscale.mapper.driver import map_problem
+        from waferscale.mapper.saved import read_stages
 
-        return read_stages(self.job, self.saved.stages, self.saved.where) if self.saved else map_job(self.job)
+        return (
+            read_stages(self.problem, self.saved.stages, self.saved.where) if self.saved else map_problem(self.problem)
+        )
 
 
 def resolve(argument: ModelArgument | None, options: MapOptions) -> Setup:
     from waferscale.api.saved import load
-    from waferscale.mapper.mapping import OBJECTIVES, PRODUCTS, STRATEGIES, Job
-    from waferscale.wafer.collectives import ALGORITHMS
+    from waferscale.mapper.problem import GEMM_ALGORITHMS, OBJECTIVES, STRATEGIES, MappingProblem
+    from waferscale.wafer.ir.collectives import ALGORITHMS
 
     given: dict[str, Any] = {key: value for key, value in options.items() if value is not None and value != ()}
     for key in given.keys() - MapOptions.__annotations__.keys():
@@ -134,7 +136,7 @@ def resolve(argument: ModelArgument | None, options: MapOptions) -> Setup:
         raise InputError(
             f"--region {region[0]}x{region[1]} is larger than the {hardware.width}x{hardware.height} mesh."
         )
-    job = Job(
+    problem = MappingProblem(
         model.spec,
         hardware,
         context,
@@ -148,10 +150,10 @@ def resolve(argument: ModelArgument | None, options: MapOptions) -> Setup:
         strategy=named("mapper", STRATEGIES) or STRATEGIES[0],
         seed=seed,
         reduce=named("reduce", ALGORITHMS),
-        product=named("prefill", PRODUCTS),
+        product=named("prefill", GEMM_ALGORITHMS),
         microbatch=counted("microbatch", MAX_BATCH) or 1,
     )
-    return Setup(argument, given, model, job, flawless, repair, saved, warnings)
+    return Setup(argument, given, model, problem, flawless, repair, saved, warnings)
 
 
 def read_model(argument: ModelArgument, overrides: Overrides | None, dtype: str | None) -> Model:
@@ -205,8 +207,8 @@ def _scheduled(options: dict[str, Any]) -> dict[str, Any]:
 
 def _hardware(chosen: Mapping[str, Any], saved: Saved | None, seed: int) -> tuple[Hardware, Repair | None]:
     from waferscale.planner.gpu import is_gpu
-    from waferscale.wafer.defects import repair
-    from waferscale.wafer.hardware_file import load_hardware, override
+    from waferscale.wafer.hardware.defects import repair
+    from waferscale.wafer.hardware.file import load_hardware, override
 
     if "hw" in chosen and is_gpu(chosen["hw"]):
         raise InputError(f"--hw {excerpt(os.fspath(chosen['hw']))} is a GPU, with no mesh. Use `plan`.")

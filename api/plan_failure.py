@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from waferscale.api.offers import GPU, ONLY_FOR, WAFER, Offer, read_offer
+from waferscale.api.deployments import GPU, ONLY_FOR, WAFER, Deployment, read_deployment
 from waferscale.api.options import AUTO, arguments
 from waferscale.api.records import DoesNotFit, Viewable
 from waferscale.common.bisection import largest
 from waferscale.common.errors import InputError
 from waferscale.common.format import format_bytes
 from waferscale.common.limits import MAX_SRAM_BYTES
-from waferscale.models.formats import FORMATS
+from waferscale.models.quantization.formats import FORMATS
 from waferscale.planner.search import share
 from waferscale.planner.service import Shortage
 
@@ -58,81 +58,87 @@ class PlanFailure(Viewable):
     command: tuple[str, ...]
 
 
-def does_not_fit(offer: Offer, replicas: int, shortage: Shortage, min_speed: float | None = None) -> DoesNotFit:
+def does_not_fit(
+    deployment: Deployment, replicas: int, shortage: Shortage, min_speed: float | None = None
+) -> DoesNotFit:
     remedies = [
         Remedy(description, tuple(arguments(change)))
-        for description, change in _changes(offer, replicas, min_speed is None)
-        if _fits(offer, replicas, change)
+        for description, change in _changes(deployment, replicas, min_speed is None)
+        if _fits(deployment, replicas, change)
     ]
     if not remedies:
-        remedies = [Remedy(text, tuple(arguments(change))) for text, change in _larger_cores(offer, replicas)]
+        remedies = [Remedy(text, tuple(arguments(change))) for text, change in _larger_cores(deployment, replicas)]
     failure = Shortfall(
         shortage.reason, str(shortage), shortage.needed_bytes, shortage.available_bytes, tuple(remedies)
     )
     copies = replicas if replicas > 1 and min_speed is None else None
     result = PlanFailure(
         fits=False,
-        model=offer.spec.name,
-        hardware=offer.hardware,
-        kind=offer.kind,
-        devices=offer.devices,
-        users=offer.workload.users,
-        context=offer.workload.context,
+        model=deployment.spec.name,
+        hardware=deployment.hardware,
+        kind=deployment.kind,
+        devices=deployment.devices,
+        users=deployment.workload.users,
+        context=deployment.workload.context,
         failure=failure,
-        warnings=offer.warnings,
-        command=offer.command("plan", replicas=copies, min_speed=min_speed),
+        warnings=deployment.warnings,
+        command=deployment.command("plan", replicas=copies, min_speed=min_speed),
     )
     return DoesNotFit(result)
 
 
-def _fits(offer: Offer, replicas: int, change: dict[str, Any]) -> bool:
-    options = {**offer.options, **change}
+def _fits(deployment: Deployment, replicas: int, change: dict[str, Any]) -> bool:
+    options = {**deployment.options, **change}
     replicas = options.pop("replicas", replicas)
     with suppress(InputError):
-        changed = read_offer(offer.argument, options)
+        changed = read_deployment(deployment.argument, options)
         workload, platform = share(changed.workload, replicas), changed.platform
         return platform.fits(workload, changed.devices) if changed.devices else platform.fewest(workload) is not None
     return False
 
 
-def _changes(offer: Offer, replicas: int, copies_are_given: bool) -> Iterator[Change]:
-    workload, unit = share(offer.workload, replicas), "wafers" if offer.kind == WAFER else "GPUs"
-    if devices := offer.platform.fewest(workload):
+def _changes(deployment: Deployment, replicas: int, copies_are_given: bool) -> Iterator[Change]:
+    workload, unit = share(deployment.workload, replicas), "wafers" if deployment.kind == WAFER else "GPUs"
+    if devices := deployment.platform.fewest(workload):
         yield f"use {devices:,} {unit}", {"devices": devices}
-    bits = max(op.matrix_format.bits for op in offer.spec.ops)
-    narrower = (name for name in _NARROWER[offer.kind] if FORMATS[name].bits < bits)
-    if dtype := next((name for name in narrower if _fits(offer, replicas, {"dtype": name})), None):
+    bits = max(op.matrix_format.bits for op in deployment.spec.ops)
+    narrower = (name for name in _NARROWER[deployment.kind] if FORMATS[name].bits < bits)
+    if dtype := next((name for name in narrower if _fits(deployment, replicas, {"dtype": name})), None):
         yield f"store the weights as {dtype}", {"dtype": dtype}
-    if offer.kv_dtype != "fp8":
+    if deployment.kv_dtype != "fp8":
         yield "store the cache as fp8", {"kv_dtype": "fp8"}
 
     def holds(**less: int) -> bool:
         smaller = replace(workload, **less)
-        return offer.platform.fits(smaller, offer.devices) if offer.devices else bool(offer.platform.fewest(smaller))
+        return (
+            deployment.platform.fits(smaller, deployment.devices)
+            if deployment.devices
+            else bool(deployment.platform.fewest(smaller))
+        )
 
     if workload.context > _USEFUL_CONTEXT and holds(context=_USEFUL_CONTEXT):
         context = largest(lambda tokens: holds(context=tokens), _USEFUL_CONTEXT, workload.context, _PRECISION)
         change = {"context": context}
-        if offer.options.keys() & {"prompt_len", "output_len"}:
+        if deployment.options.keys() & {"prompt_len", "output_len"}:
             output = min(workload.output_len, max(context // 2, context - workload.prompt_len))
             change |= {"prompt_len": min(workload.prompt_len, context - output), "output_len": output}
         yield f"shorten the context to {context:,} tokens, the longest that fits", change
     if copies_are_given and workload.users > 1 and holds(users=1):
         users = largest(lambda count: holds(users=count), 1, workload.users, _PRECISION)
         yield f"serve {replicas * users:,} users, the most that fit", {"batch": replicas * users}
-        copies = -(-offer.workload.users // users)
+        copies = -(-deployment.workload.users // users)
         yield f"share the users among {copies:,} copies of the model", {"replicas": copies}
-    if freed := {key: AUTO for key in _CONSTRAINTS if key in offer.options}:
-        if _fits(offer, replicas, freed):
+    if freed := {key: AUTO for key in _CONSTRAINTS if key in deployment.options}:
+        if _fits(deployment, replicas, freed):
             yield "leave the layout to the planner", freed
         elif not devices:
             yield f"leave the layout and the number of {unit} to the planner", {**freed, "devices": AUTO}
 
 
-def _larger_cores(offer: Offer, replicas: int) -> Iterator[Change]:
+def _larger_cores(deployment: Deployment, replicas: int) -> Iterator[Change]:
     """When no number of wafers is enough."""
-    if offer.setup:
-        least = offer.setup.job.hardware.sram_bytes.bit_length()
+    if deployment.setup:
+        least = deployment.setup.problem.hardware.sram_bytes.bit_length()
         sizes = (1 << power for power in range(least, MAX_SRAM_BYTES.bit_length()))
-        if size := next((size for size in sizes if _fits(offer, replicas, {"sram": size})), None):
+        if size := next((size for size in sizes if _fits(deployment, replicas, {"sram": size})), None):
             yield f"imagine cores of {format_bytes(size)}", {"sram": size}

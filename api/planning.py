@@ -4,26 +4,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
-from waferscale.api.offers import (
-    Offer,
+from waferscale.api.deployments import (
+    Deployment,
     PlanOptions,
     Speculation,
     hardware_list,
     model_word,
-    read_offer,
+    read_deployment,
     read_options,
     share_out,
 )
 from waferscale.api.options import ModelArgument, arguments
 from waferscale.api.plan_failure import does_not_fit
+from waferscale.api.pricing import Assumption
 from waferscale.api.records import Progress, Viewable, quietly
-from waferscale.api.tariffs import Assumption
 from waferscale.common.errors import InputError
 from waferscale.common.limits import MAX_CONTEXT
 from waferscale.common.units import parse_count, parse_number
 from waferscale.planner.cost import Bill, bill
 from waferscale.planner.explain import Formula, formula
-from waferscale.planner.search import Fleet, cheapest, share
+from waferscale.planner.search import Replicas, cheapest, share
 from waferscale.planner.service import Memory, Shortage
 
 """Takes a task and the part of it that is done."""
@@ -122,29 +122,29 @@ def plan(
         raise InputError("--hw takes several only with --min-speed. To see them side by side, use `compare`.")
     if min_speed is not None and replicas is not None:
         raise InputError("--min-speed chooses the number of copies itself: leave out --replicas.")
-    offers = [read_offer(model, each) for each in share_out(given, hardware)]
+    deployments = [read_deployment(model, each) for each in share_out(given, hardware)]
     if min_speed is not None:
-        return _cheapest(offers, parse_number(min_speed, "--min-speed", least=1e-6), on_progress)
-    (offer,) = offers
+        return _cheapest(deployments, parse_number(min_speed, "--min-speed", least=1e-6), on_progress)
+    (deployment,) = deployments
     copies = parse_count(1 if replicas is None else replicas, "--replicas")
-    if copies > offer.workload.users:
-        raise InputError(f"--replicas {copies:,} is more than the {offer.workload.users:,} users of --batch.")
+    if copies > deployment.workload.users:
+        raise InputError(f"--replicas {copies:,} is more than the {deployment.workload.users:,} users of --batch.")
     try:
-        service = offer.platform.serve(share(offer.workload, copies), offer.devices)
+        service = deployment.platform.serve(share(deployment.workload, copies), deployment.devices)
     except Shortage as shortage:
-        raise does_not_fit(offer, copies, shortage) from None
-    return _plan(offer, Fleet(service, copies), None)
+        raise does_not_fit(deployment, copies, shortage) from None
+    return _plan(deployment, Replicas(service, copies), None)
 
 
-def point(offer: Offer, fleet: Fleet, users: int | None = None) -> Point:
+def point(deployment: Deployment, fleet: Replicas, users: int | None = None) -> Point:
     """`users` are those of all the copies. By default each copy is as full as the fullest."""
     service, speed = fleet.service, fleet.service.speed
     users = users or fleet.replicas * speed.users
-    total, costs = _costs(offer, fleet, users)
+    total, costs = _costs(deployment, fleet, users)
     return Point(
-        model=offer.spec.name,
-        hardware=offer.hardware,
-        kind=offer.kind,
+        model=deployment.spec.name,
+        hardware=deployment.hardware,
+        kind=deployment.kind,
         users=users,
         devices=service.devices,
         replicas=fleet.replicas,
@@ -164,30 +164,30 @@ def point(offer: Offer, fleet: Fleet, users: int | None = None) -> Point:
     )
 
 
-def _costs(offer: Offer, fleet: Fleet, users: int) -> tuple[Formula, Bill]:
+def _costs(deployment: Deployment, fleet: Replicas, users: int) -> tuple[Formula, Bill]:
     """Every user is counted at the speed of the fullest copy."""
     speed = fleet.service.speed
     known = {"total": speed.total_tokens_per_s, "users": speed.users, "batch": users}
     value = speed.total_tokens_per_s * (users / speed.users)
     total = formula("all_users", "total * batch / users", known, value, "tokens/s")
-    return total, bill(offer.tariff, fleet.devices, value)
+    return total, bill(deployment.pricing, fleet.devices, value)
 
 
-def _cheapest(offers: Sequence[Offer], tokens_per_s: float, progress: Progress) -> Plan:
+def _cheapest(deployments: Sequence[Deployment], tokens_per_s: float, progress: Progress) -> Plan:
     found = []
-    for offer in offers:
+    for deployment in deployments:
 
-        def tell(done: float, name: str = offer.hardware) -> None:
+        def tell(done: float, name: str = deployment.hardware) -> None:
             progress(f"Searching {name}", done)
 
-        if fleet := cheapest(offer.platform, offer.workload, tokens_per_s, offer.devices, tell):
-            found.append((offer, fleet, point(offer, fleet, offer.workload.users)))
+        if fleet := cheapest(deployment.platform, deployment.workload, tokens_per_s, deployment.devices, tell):
+            found.append((deployment, fleet, point(deployment, fleet, deployment.workload.users)))
     if not found:
-        offer, copies = offers[0], offers[0].workload.users
+        deployment, copies = deployments[0], deployments[0].workload.users
         try:
-            offer.platform.serve(share(offer.workload, copies), offer.devices)
+            deployment.platform.serve(share(deployment.workload, copies), deployment.devices)
         except Shortage as shortage:
-            raise does_not_fit(offer, copies, shortage, min_speed=tokens_per_s) from None
+            raise does_not_fit(deployment, copies, shortage, min_speed=tokens_per_s) from None
 
     def rank(each: Point) -> tuple[bool, bool, float]:
         if each.tokens_per_s < tokens_per_s:
@@ -195,28 +195,30 @@ def _cheapest(offers: Sequence[Offer], tokens_per_s: float, progress: Progress) 
         return False, each.usd_per_hour is None, each.total_devices if each.usd_per_hour is None else each.usd_per_hour
 
     found.sort(key=lambda entry: rank(entry[2]))
-    offer, fleet, best = found[0]
-    result = _plan(offer, fleet, Target(tokens_per_s, best.tokens_per_s >= tokens_per_s, tuple(e[2] for e in found)))
-    absent = [each.hardware for each in offers if all(each is not entry[0] for entry in found)]
+    deployment, fleet, best = found[0]
+    result = _plan(
+        deployment, fleet, Target(tokens_per_s, best.tokens_per_s >= tokens_per_s, tuple(e[2] for e in found))
+    )
+    absent = [each.hardware for each in deployments if all(each is not entry[0] for entry in found)]
     return replace(result, notes=(*result.notes, *(f"The model does not fit {name}." for name in absent)))
 
 
-def _plan(offer: Offer, fleet: Fleet, target: Target | None) -> Plan:
-    service, workload, spec = fleet.service, fleet.service.workload, offer.spec
-    capacity = offer.platform.capacity(
+def _plan(deployment: Deployment, fleet: Replicas, target: Target | None) -> Plan:
+    service, workload, spec = fleet.service, fleet.service.workload, deployment.spec
+    capacity = deployment.platform.capacity(
         workload, service.devices, max(spec.max_context or MAX_CONTEXT, workload.context)
     )
-    total, costs = _costs(offer, fleet, offer.workload.users)
+    total, costs = _costs(deployment, fleet, deployment.workload.users)
     copy: dict[str, Any] = {"wafers": service.devices, "context": workload.context, "batch": workload.users}
     map_command = None
-    if offer.setup:
-        mapped = {**offer.setup.options, **copy, "objective": service.objective}
-        map_command = ("waferscale", "map", model_word(offer.argument), *arguments(mapped))
+    if deployment.setup:
+        mapped = {**deployment.setup.options, **copy, "objective": service.objective}
+        map_command = ("waferscale", "map", model_word(deployment.argument), *arguments(mapped))
     return Plan(
-        **vars(point(offer, fleet, offer.workload.users)),
+        **vars(point(deployment, fleet, deployment.workload.users)),
         fits=True,
         dtype=spec.dtype,
-        kv_dtype=offer.kv_dtype,
+        kv_dtype=deployment.kv_dtype,
         prompt_len=workload.prompt_len,
         output_len=workload.output_len,
         context=workload.context,
@@ -224,12 +226,14 @@ def _plan(offer: Offer, fleet: Fleet, target: Target | None) -> Plan:
         longest_context=capacity.longest_context,
         max_context=spec.max_context,
         most_users=fleet.replicas * capacity.most_users,
-        speculation=offer.speculation,
+        speculation=deployment.speculation,
         target=target,
-        assumptions=offer.assumptions,
+        assumptions=deployment.assumptions,
         formulas=(*service.formulas, *service.speed.formulas, total, *costs.formulas),
         notes=(*spec.notes, *service.notes),
-        warnings=offer.warnings,
-        command=offer.command("plan", devices=service.devices, replicas=fleet.replicas if fleet.replicas > 1 else None),
+        warnings=deployment.warnings,
+        command=deployment.command(
+            "plan", devices=service.devices, replicas=fleet.replicas if fleet.replicas > 1 else None
+        ),
         map_command=map_command,
     )

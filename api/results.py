@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from waferscale.api.options import Setup
 from waferscale.api.records import OnMesh, Viewable
 from waferscale.api.saved import save
-from waferscale.mapper.mapping import Mapping
-from waferscale.wafer.colors import Colors
-from waferscale.wafer.hardware import Hardware
-from waferscale.wafer.traffic import Link, Passes, Volume
+from waferscale.mapper.problem import Mapping
+from waferscale.wafer.analysis.colors import Colors
+from waferscale.wafer.analysis.traffic import Link, Passes, Volume
+from waferscale.wafer.hardware.spec import Hardware
 
 if TYPE_CHECKING:
     from waferscale.wafer.fabric.replay import Replay

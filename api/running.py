@@ -9,21 +9,8 @@ from typing import TYPE_CHECKING, Unpack
 import numpy as np
 
 from waferscale.api import summaries
-from waferscale.api.emulator import Decoder
-from waferscale.api.generation import (
-    Limits,
-    Writing,
-    compare_with_reference,
-    finished,
-    generate,
-    read_prompts,
-    sampler,
-    streamer,
-)
-from waferscale.api.host import check_memory
 from waferscale.api.mapping import Core, command_words, mapped_fields, place, read_core, with_views
 from waferscale.api.options import MapOptions, ModelArgument, Setup, resolve
-from waferscale.api.prompts import Prompt, encode, gather
 from waferscale.api.records import Progress, quietly
 from waferscale.api.results import Host, RunResult
 from waferscale.api.saved import load
@@ -32,12 +19,25 @@ from waferscale.common.files import PathLike
 from waferscale.common.limits import MAX_TOKENS
 from waferscale.common.units import parse_count
 from waferscale.mapper.schedule import decode_phase, prefill_phase
-from waferscale.models import hub
-from waferscale.models.checkpoint import open_checkpoint
-from waferscale.models.formats import FORMATS
+from waferscale.models.checkpoint import hub
+from waferscale.models.checkpoint.reader import open_checkpoint
+from waferscale.models.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from waferscale.models.ops import Embed
+from waferscale.models.quantization.formats import FORMATS
 from waferscale.models.spec import Weights
-from waferscale.models.tokenizer import Tokenizer, load_tokenizer
+from waferscale.runtime.decoder import Decoder
+from waferscale.runtime.generation import (
+    Limits,
+    SequenceState,
+    compare_with_reference,
+    finished,
+    generate,
+    read_prompts,
+    sampler,
+    streamer,
+)
+from waferscale.runtime.host import check_memory
+from waferscale.runtime.prompts import Prompt, encode, gather
 from waferscale.wafer import executor
 
 if TYPE_CHECKING:
@@ -85,12 +85,12 @@ def run(
     if options.get("batch") is None and len(typed) > 1:
         options["batch"] = len(typed)
     setup = resolve(model, options)
-    job, progress = setup.job, on_progress
+    problem, progress = setup.problem, on_progress
     _check_executable(setup)
     default_tokens = TOY_TOKENS if toy else DEFAULT_TOKENS
     most_tokens = parse_count(default_tokens if tokens is None else tokens, "--tokens", most=MAX_TOKENS)
-    choose = sampler(temperature, top_p, job.seed)
-    shown, wiped = read_core(core, job.hardware, "--core"), read_core(wipe_core, job.hardware, "--wipe-core")
+    choose = sampler(temperature, top_p, problem.seed)
+    shown, wiped = read_core(core, problem.hardware, "--core"), read_core(wipe_core, problem.hardware, "--wipe-core")
     command = command_words(
         "run",
         setup,
@@ -110,9 +110,9 @@ def run(
     room = max((len(each.encode(errors="replace") if isinstance(each, str) else each) for each in typed), default=1)
     mapping = place(setup, command, room, max(len(typed), 1))
     tokenizer = _tokenizer(setup, needed=not random_weights or any(isinstance(each, str) for each in typed))
-    prompts = encode(typed, tokenizer, chat, job.spec.vocab)
+    prompts = encode(typed, tokenizer, chat, problem.spec.vocab)
     longest = _check_prompts(setup, prompts)
-    span = min(longest + most_tokens - 1, job.context)
+    span = min(longest + most_tokens - 1, problem.context)
     decoder = Decoder(mapping, len(prompts), span)
     prefills = {length: prefill_phase(mapping, length - 1) for length in {len(each.ids) for each in prompts}}
     programs = [
@@ -137,16 +137,16 @@ def run(
         times.append(time.perf_counter())
         read_prompts(machine, prompts, prefills, progress)
         times.append(time.perf_counter())
-        writing = [Writing(each) for each in prompts]
-        ends = () if ignore_eos else (*job.spec.eos_ids, *(tokenizer.eos_ids if tokenizer else ()))
+        states = [SequenceState(each) for each in prompts]
+        ends = () if ignore_eos else (*problem.spec.eos_ids, *(tokenizer.eos_ids if tokenizer else ()))
         show = streamer(tokenizer, prompts[0], on_text)
-        limits = Limits(most_tokens, job.context, frozenset(ends))
-        last, seconds = generate(machine, decoder, writing, limits, choose, verify, show, progress)
+        limits = Limits(most_tokens, problem.context, frozenset(ends))
+        last, seconds = generate(machine, decoder, states, limits, choose, verify, show, progress)
 
     progress("Counting the traffic", 0)
-    first_logits, sequences = writing[0].logits[0], tuple(finished(each, tokenizer) for each in writing)
-    if any(each.stopped_by == "context" for each in writing):
-        warnings.append(f"The context of {job.context:,} tokens is full. Raise --context to generate more.")
+    first_logits, sequences = states[0].logits[0], tuple(finished(each, tokenizer) for each in states)
+    if any(each.stopped_by == "context" for each in states):
+        warnings.append(f"The context of {problem.context:,} tokens is full. Raise --context to generate more.")
     if not np.isfinite(first_logits).all():
         warnings.append("Some logits are not finite. Try a wider --kv-dtype or --activation-dtype.")
     prompt_phase = prefills[len(prompts[0].ids)]
@@ -168,15 +168,15 @@ def run(
         top_logits=tuple((int(token), float(first_logits[token])) for token in top),
         sequences=sequences,
         host=Host(
-            sum(len(each.ids) for each in writing) / seconds, times[2] - times[1], times[1] - times[0], host_bytes
+            sum(len(each.ids) for each in states) / seconds, times[2] - times[1], times[1] - times[0], host_bytes
         ),
-        verification=compare_with_reference(job.spec, weights, writing, progress) if verify else None,
+        verification=compare_with_reference(problem.spec, weights, states, progress) if verify else None,
     )
     return with_views(result, last.phase, shown, program, simulate=False)
 
 
 def _check_executable(setup: Setup) -> None:
-    spec, context = setup.job.spec, setup.job.context
+    spec, context = setup.problem.spec, setup.problem.context
     if not spec.executable:
         raise InputError(
             " ".join([f"This {spec.family} model can be mapped but not executed: use `waferscale map`.", *spec.notes])
@@ -191,12 +191,12 @@ def _check_executable(setup: Setup) -> None:
 
 def _check_prompts(setup: Setup, prompts: Sequence[Prompt]) -> int:
     """Returns the longest one's length."""
-    job, longest = setup.job, max(len(each.ids) for each in prompts)
-    if len(prompts) > job.batch:
-        raise InputError(f"--batch {job.batch} holds fewer sequences than the {len(prompts)} prompts.")
-    if longest > job.context:
+    problem, longest = setup.problem, max(len(each.ids) for each in prompts)
+    if len(prompts) > problem.batch:
+        raise InputError(f"--batch {problem.batch} holds fewer sequences than the {len(prompts)} prompts.")
+    if longest > problem.context:
         raise InputError(
-            f"A prompt of {longest:,} tokens is past the context of {job.context:,}. Raise --context or shorten it."
+            f"A prompt of {longest:,} tokens is past the context of {problem.context:,}. Raise --context or shorten it."
         )
     return longest
 
@@ -212,7 +212,7 @@ def _weights(setup: Setup, random: bool) -> Weights:
     if random:
         from waferscale.models.random_weights import RandomWeights
 
-        return RandomWeights(model.spec, setup.job.seed)
+        return RandomWeights(model.spec, setup.problem.seed)
     folder = model.folder or (hub.fetch_checkpoint(model.repo) if model.repo else None)
     if folder is None:
         raise InputError(f"{model.spec.name} has no published weights to load. Pass --random-weights to execute it.")

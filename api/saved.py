@@ -12,13 +12,13 @@ from waferscale.common.errors import InputError
 from waferscale.common.files import PathLike, read_json, write_atomic
 from waferscale.common.format import excerpt, plain_text
 from waferscale.common.tables import check_format, check_table, check_text
-from waferscale.mapper.stage_tables import write_stages
-from waferscale.wafer.hardware_file import as_table, from_table
+from waferscale.mapper.saved import write_stages
+from waferscale.wafer.hardware.file import as_table, from_table
 
 if TYPE_CHECKING:
     from waferscale.api.options import Setup
-    from waferscale.mapper.mapping import Mapping
-    from waferscale.wafer.hardware import Hardware
+    from waferscale.mapper.problem import Mapping
+    from waferscale.wafer.hardware.spec import Hardware
 
 FORMAT = 1
 _OPTIONS = (
@@ -40,8 +40,10 @@ class Saved:
 
 
 def save(setup: Setup, mapping: Mapping, path: PathLike) -> None:
-    job, source = setup.job, setup.argument
-    understood = {key: getattr(job, key) for key in ("context", "batch", "kv_dtype", "activation_dtype", "objective")}
+    problem, source = setup.problem, setup.argument
+    understood = {
+        key: getattr(problem, key) for key in ("context", "batch", "kv_dtype", "activation_dtype", "objective")
+    }
     if isinstance(source, str | os.PathLike):
         source = os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
     else:
@@ -49,7 +51,7 @@ def save(setup: Setup, mapping: Mapping, path: PathLike) -> None:
     options = (setup.saved.options if setup.saved else {}) | dict(setup.options) | understood
     document = {
         "format": FORMAT,
-        "model": {"name": job.spec.name, "source": source, "config": setup.model.config},
+        "model": {"name": problem.spec.name, "source": source, "config": setup.model.config},
         "hardware": as_table(setup.flawless),
         "options": {key: options[key] for key in _OPTIONS if key in options},
         "stages": write_stages(mapping),

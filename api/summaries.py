@@ -9,13 +9,13 @@ import numpy as np
 
 from waferscale.api.options import Setup
 from waferscale.api.results import Defects, Prefill, Rectangle, Serving, Settings, Sram, StageSummary, Timing, Traffic
-from waferscale.mapper.mapping import Mapping
+from waferscale.mapper.problem import Mapping
 from waferscale.mapper.schedule import Phase, decode_phase, largest_microbatch
-from waferscale.models.ops import Head
+from waferscale.models.ops import LMHead
 from waferscale.models.sizes import params
-from waferscale.wafer.colors import count_colors
-from waferscale.wafer.program import Region
-from waferscale.wafer.traffic import Passes, analyse
+from waferscale.wafer.analysis.colors import count_colors
+from waferscale.wafer.analysis.traffic import Passes, analyse
+from waferscale.wafer.ir.program import Region
 
 if TYPE_CHECKING:
     from waferscale.wafer.executor import Outcome
@@ -34,23 +34,23 @@ CAUSES = {
 
 
 def settings(setup: Setup) -> Settings:
-    job, hardware = setup.job, setup.job.hardware
+    problem, hardware = setup.problem, setup.problem.hardware
     return Settings(
-        model=job.spec.name,
-        params=params(job.spec),
-        layers=job.spec.layers,
+        model=problem.spec.name,
+        params=params(problem.spec),
+        layers=problem.spec.layers,
         hardware=hardware.name,
         mesh=(hardware.width, hardware.height),
         sram_bytes=hardware.sram_bytes,
         code_reserve_bytes=hardware.code_reserve_bytes,
         clock_hz=hardware.clock_hz,
-        dtype=job.spec.dtype,
-        kv_dtype=job.kv_dtype,
-        activation_dtype=job.activation_dtype,
-        context=job.context,
-        batch=job.batch,
-        objective=job.objective,
-        mapper=job.strategy,
+        dtype=problem.spec.dtype,
+        kv_dtype=problem.kv_dtype,
+        activation_dtype=problem.activation_dtype,
+        context=problem.context,
+        batch=problem.batch,
+        objective=problem.objective,
+        mapper=problem.strategy,
     )
 
 
@@ -77,12 +77,12 @@ def stages(phases: Sequence[Phase]) -> tuple[StageSummary, ...]:
 
 
 def sram(mapping: Mapping, summaries: Sequence[StageSummary]) -> Sram:
-    job, hardware = mapping.job, mapping.job.hardware
+    problem, hardware = mapping.problem, mapping.problem.hardware
 
     def total(use: str) -> int:
         return sum(getattr(stage, use) * stage.width * stage.height for stage in summaries)
 
-    head = job.spec.ops[-1]
+    head = problem.spec.ops[-1]
     return Sram(
         max_core_bytes=max(stage.used_bytes for stage in summaries),
         budget_bytes=hardware.sram_bytes,
@@ -91,8 +91,8 @@ def sram(mapping: Mapping, summaries: Sequence[StageSummary]) -> Sram:
         cache_bytes=total("cache_bytes"),
         buffer_bytes=total("buffer_bytes"),
         free_bytes=mapping.cores * hardware.sram_bytes - total("used_bytes"),
-        needed_bytes=job.needed_bytes,
-        tied_table_copies=min(len(mapping.stages), 2) if isinstance(head, Head) and head.tied_to else None,
+        needed_bytes=problem.needed_bytes,
+        tied_table_copies=min(len(mapping.stages), 2) if isinstance(head, LMHead) and head.tied_to else None,
     )
 
 
@@ -115,15 +115,15 @@ def executed(passes: Sequence[Passes], position: int, outcomes: Sequence["Outcom
 
 
 def decode_timing(mapping: Mapping, phase: Phase, span: int, prefill: Prefill | None) -> Timing:
-    clock, first = mapping.job.hardware.clock_hz, phase.times[0]
+    clock, first = mapping.problem.hardware.clock_hz, phase.times[0]
     users = sum(run.count * run.program.tokens for run in phase.passes)
-    queued = phase.period_cycles > first.cycles
+    queued = phase.tpot_cycles > first.cycles
     return Timing(
         phase="decode",
-        cycles_per_token=phase.period_cycles,
-        cycles_per_layer=first.layers / mapping.job.spec.layers,
-        tokens_per_s=clock / phase.period_cycles,
-        total_tokens_per_s=users * clock / phase.period_cycles,
+        cycles_per_token=phase.tpot_cycles,
+        cycles_per_layer=first.layers / mapping.problem.spec.layers,
+        tokens_per_s=clock / phase.tpot_cycles,
+        total_tokens_per_s=users * clock / phase.tpot_cycles,
         pipeline_tokens_per_s=phase.chunk * clock / max(first.stages),
         limit="the slowest stage, which all users share" if queued else limit(first.by_cause),
         by_cause=first.by_cause,
@@ -139,11 +139,11 @@ def first_token(mapping: Mapping, prompt: Phase, last: Phase) -> Prefill:
     """`prompt` caches all but the prompt's last token, and `last` decodes that one."""
     tokens = 1 + sum(run.count * run.program.tokens for run in prompt.passes)
     cycles = Phase(prompt.passes + last.passes, prompt.chunk).fill_cycles
-    return Prefill(tokens, prompt.product, prompt.chunk, cycles, cycles / mapping.job.hardware.clock_hz)
+    return Prefill(tokens, prompt.product, prompt.chunk, cycles, cycles / mapping.problem.hardware.clock_hz)
 
 
 def prefill_timing(mapping: Mapping, prompt: Phase, last: Phase) -> Timing:
-    prefill, clock = first_token(mapping, prompt, last), mapping.job.hardware.clock_hz
+    prefill, clock = first_token(mapping, prompt, last), mapping.problem.hardware.clock_hz
     timed = [pair for phase in (prompt, last) for pair in zip(phase.passes, phase.times, strict=True)]
     by_cause: dict[str, float] = defaultdict(float)
     by_operator: dict[str, float] = defaultdict(float)
@@ -156,7 +156,7 @@ def prefill_timing(mapping: Mapping, prompt: Phase, last: Phase) -> Timing:
     return Timing(
         phase="prefill",
         cycles_per_token=prefill.first_token_cycles / prefill.prompt_tokens,
-        cycles_per_layer=sum(run.count * time.layers for run, time in timed) / mapping.job.spec.layers,
+        cycles_per_layer=sum(run.count * time.layers for run, time in timed) / mapping.problem.spec.layers,
         tokens_per_s=speed,
         total_tokens_per_s=speed,
         pipeline_tokens_per_s=prefill.prompt_tokens * clock / float(busiest),
@@ -187,5 +187,5 @@ def _serving(mapping: Mapping, chosen: Phase, span: int, users: int) -> tuple[Se
         size: chosen if size == chosen.chunk else decode_phase(mapping, span, users, size)
         for size in set(ways.values())
     }
-    speeds = {size: mapping.job.hardware.clock_hz / phase.period_cycles for size, phase in phases.items()}
+    speeds = {size: mapping.problem.hardware.clock_hz / phase.tpot_cycles for size, phase in phases.items()}
     return tuple(Serving(name, size, speeds[size], users * speeds[size]) for name, size in ways.items())

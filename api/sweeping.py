@@ -13,7 +13,15 @@ from typing import Any, Unpack
 
 from waferscale import __version__
 from waferscale.api import sweep_rows
-from waferscale.api.offers import Offer, PlanOptions, load_device, model_word, read_offer, read_options, share_out
+from waferscale.api.deployments import (
+    Deployment,
+    PlanOptions,
+    load_device,
+    model_word,
+    read_deployment,
+    read_options,
+    share_out,
+)
 from waferscale.api.options import ModelArgument, read_model
 from waferscale.api.planning import point
 from waferscale.api.records import Progress, Result, quietly
@@ -24,7 +32,7 @@ from waferscale.common.format import excerpt, plain_text
 from waferscale.common.limits import MAX_SWEEP_POINTS
 from waferscale.common.names import choose
 from waferscale.common.units import parse_count
-from waferscale.planner.search import Fleet
+from waferscale.planner.search import Replicas
 from waferscale.planner.service import Shortage
 from waferscale.planner.workers import local_cores, run_all
 
@@ -55,7 +63,7 @@ class _Task:
     """All that a worker needs: it reads no file."""
 
     point: str
-    offer: Offer
+    deployment: Deployment
     version: str = __version__
 
 
@@ -154,10 +162,10 @@ def _at(fixed: Mapping[str, Any], varied: Mapping[str, Any]) -> dict[str, Any]:
     return {**fixed, **varied}
 
 
-def _offer(options: Mapping[str, Any], hardware: Sequence[str]) -> Offer:
+def _deployment(options: Mapping[str, Any], hardware: Sequence[str]) -> Deployment:
     """Options that are for the grid's other hardware are left out."""
     own = share_out(options, hardware)[hardware.index(os.fspath(options["hw"]))]
-    return read_offer(own.pop("model"), own)
+    return read_deployment(own.pop("model"), own)
 
 
 def _check(
@@ -176,7 +184,7 @@ def _check(
             for hw in dict.fromkeys(os.fspath(each["hw"]) for each in holding):
                 for each in islice((each for each in holding if os.fspath(each["hw"]) == hw), _MOST_TRIED):
                     try:
-                        warnings += _offer(each, hardware).warnings
+                        warnings += _deployment(each, hardware).warnings
                         break
                     except InputError as error:
                         errors.append(error)
@@ -228,7 +236,7 @@ def _work(
     def tasks() -> Iterator[_Task]:
         for name, options in points:
             try:
-                yield _Task(name, _offer(options, hardware))
+                yield _Task(name, _deployment(options, hardware))
             except InputError as error:
                 asked: Row = {"model": model_word(options["model"]), "hardware": os.fspath(options["hw"])}
                 for key in ("context", "prompt_len", "output_len", "users"):
@@ -243,19 +251,24 @@ def _work(
 def _answer(task: _Task) -> Row:
     if task.version != __version__:
         raise WaferscaleError(f"A worker has waferscale {__version__}, and this is {task.version}. Install the same.")
-    offer = task.offer
-    asked = {**vars(offer.workload), "model": offer.spec.name, "hardware": offer.hardware, "devices": offer.devices}
-    asked |= {"dtype": offer.spec.dtype, "kv_dtype": offer.kv_dtype}
-    if offer.setup:
-        wafer = offer.setup.job.hardware
+    deployment = task.deployment
+    asked = {
+        **vars(deployment.workload),
+        "model": deployment.spec.name,
+        "hardware": deployment.hardware,
+        "devices": deployment.devices,
+    }
+    asked |= {"dtype": deployment.spec.dtype, "kv_dtype": deployment.kv_dtype}
+    if deployment.setup:
+        wafer = deployment.setup.problem.hardware
         asked |= {"mesh": f"{wafer.width}x{wafer.height}", "sram_bytes": wafer.sram_bytes}
     try:
-        service = offer.platform.serve(offer.workload, offer.devices)
+        service = deployment.platform.serve(deployment.workload, deployment.devices)
     except Shortage as shortage:
         return _row(task.point, asked, shortage.reason, shortage)
     except InputError as error:
         return _row(task.point, asked, "bad_options", error)
-    return sweep_rows.sealed({**asked, **vars(point(offer, Fleet(service, 1))), "fits": True}, task.point)
+    return sweep_rows.sealed({**asked, **vars(point(deployment, Replicas(service, 1))), "fits": True}, task.point)
 
 
 def _row(name: str, asked: Mapping[str, Any], reason: str, error: Exception) -> Row:

@@ -11,7 +11,7 @@ from waferscale.common.files import PathLike
 from waferscale.common.names import choose
 from waferscale.planner import published
 from waferscale.planner.gpu import measured
-from waferscale.wafer.hardware_file import load_hardware
+from waferscale.wafer.hardware.file import load_hardware
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from waferscale import simulate_collective, simulate_pattern
-from waferscale.wafer.collectives import ALGORITHMS
+from waferscale.wafer.ir.collectives import ALGORITHMS
 
 # One virtual channel, single-flit packets, and a router of two stages before a one-cycle link: three cycles a hop.
 BOOKSIM_CONFIG = """

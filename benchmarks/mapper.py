@@ -13,22 +13,22 @@ import time
 from dataclasses import replace
 
 from waferscale.api.options import resolve
-from waferscale.mapper.lower import decode_program
-from waferscale.mapper.mapping import OBJECTIVES, Job
-from waferscale.mapper.search import fewest_wafers, map_job
+from waferscale.mapper.driver import fewest_wafers, map_problem
+from waferscale.mapper.lowering.lower import decode_program
+from waferscale.mapper.problem import OBJECTIVES, MappingProblem
 from waferscale.models.catalog import builtin_names
-from waferscale.wafer.timing import time_pass
+from waferscale.wafer.analysis.timing import time_pass
 
 REPEATS = 3
 
 
-def measure(job: Job) -> float:
+def measure(problem: MappingProblem) -> float:
     """The job's own objective."""
-    mapping = map_job(job)
-    if job.objective == "cores":
+    mapping = map_problem(problem)
+    if problem.objective == "cores":
         return mapping.cores
-    timed = time_pass(decode_program(mapping, 1, job.context))
-    return timed.cycles if job.objective == "latency" else max(timed.stages)
+    timed = time_pass(decode_program(mapping, 1, problem.context))
+    return timed.cycles if problem.objective == "latency" else max(timed.stages)
 
 
 def baselines(names: list[str]) -> None:
@@ -39,11 +39,11 @@ def baselines(names: list[str]) -> None:
     )
     print("|---" + "|--:" * 9 + "|")
     for name in names or builtin_names():
-        job = resolve(name, {"wafers": "auto"}).job
-        wafers = fewest_wafers(replace(job, strategy="first-fit"))
-        cells = [name, f"{fewest_wafers(job)} ({wafers})"]
+        problem = resolve(name, {"wafers": "auto"}).problem
+        wafers = fewest_wafers(replace(problem, strategy="first-fit"))
+        cells = [name, f"{fewest_wafers(problem)} ({wafers})"]
         for objective in OBJECTIVES:
-            asked = replace(job, wafers=wafers, objective=objective)
+            asked = replace(problem, wafers=wafers, objective=objective)
             best = measure(asked)
             others = ("first-fit",) if objective == "cores" else ("first-fit", "random")
             cells += [f"{best:,.0f}", *(f"{measure(replace(asked, strategy=other)) / best:.3f}x" for other in others)]

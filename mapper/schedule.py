@@ -1,7 +1,7 @@
 """How a phase uses a mapping: how many tokens go through at once, and how the passes overlap in the pipeline.
 
-A mapping promises room for the buffers of its job's microbatch, which is usually one token. Batches and prompts go in
-the largest chunks that pay, within the SRAM that is left.
+A mapping promises room for the buffers of its problem's microbatch, which is usually one token. Batches and prompts
+go in the largest chunks that pay, within the SRAM that is left.
 """
 
 import math
@@ -14,19 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from waferscale.common.bisection import largest_near
-from waferscale.mapper.allocate import reusing
-from waferscale.mapper.attention import longest_chunk
-from waferscale.mapper.builder import Builder, Pass
-from waferscale.mapper.lower import decode_program, prefill_ops, prefill_program
-from waferscale.mapper.mapping import Mapping, Placed, Share
-from waferscale.mapper.recipes import build
+from waferscale.mapper.lowering.allocate import reusing
+from waferscale.mapper.lowering.attention import longest_chunk
+from waferscale.mapper.lowering.builder import Builder, Pass
+from waferscale.mapper.lowering.lower import decode_program, prefill_ops, prefill_program
+from waferscale.mapper.lowering.rules import build
+from waferscale.mapper.problem import Mapping, PlacedStage, Shard
 from waferscale.models.ops import Attention
-from waferscale.wafer.memory import cdiv
-from waferscale.wafer.program import HostRead, Program
-from waferscale.wafer.timing import Cost, PassTime, program_step_cost, step_cost, time_pass
-from waferscale.wafer.traffic import Passes
+from waferscale.wafer.analysis.timing import Cost, PassTime, program_step_cost, step_cost, time_pass
+from waferscale.wafer.analysis.traffic import Passes
+from waferscale.wafer.ir.memory import cdiv
+from waferscale.wafer.ir.program import HostRead, Program
 
-_MOST_SPANS, _SPAN_TOKENS, _CHEAP_SHARES = 4, 512, 500
+_MOST_SPANS, _SPAN_TOKENS, _CHEAP_SHARDS = 4, 512, 500
 _NEAR = 1.02
 """A smaller chunk wins if it is this close to the fastest."""
 
@@ -49,7 +49,7 @@ class Phase:
         return np.asarray(np.dot([run.count for run in self.passes], [time.stages for time in self.times]))
 
     @property
-    def period_cycles(self) -> float:
+    def tpot_cycles(self) -> float:
         """Decode: between two tokens of one user. A token walks all the stages, and a stage serves all the users."""
         return max(self.times[0].cycles, float(self.stage_cycles.max()))
 
@@ -69,20 +69,20 @@ class Phase:
 
 
 def decode_phase(mapping: Mapping, span: int, sequences: int, microbatch: int | None = None) -> Phase:
-    """One token for each sequence. `microbatch` of them share a pass; by default, as many as serve each user best."""
+    """One token for each sequence. `microbatch` of them shard a pass; by default, as many as serve each user best."""
     microbatch = min(microbatch or best_microbatch(mapping, span, sequences), sequences)
     return Phase(_chunks(sequences, microbatch, partial(decode_program, mapping, span=span)), microbatch)
 
 
 def largest_microbatch(mapping: Mapping, span: int, sequences: int) -> int:
-    return min(_room(_Sizer(mapping, len(mapping.job.spec.ops)), span), sequences)
+    return min(_room(_Sizer(mapping, len(mapping.problem.spec.ops)), span), sequences)
 
 
 def best_microbatch(mapping: Mapping, span: int, sequences: int) -> int:
     """The size with the shortest period. All that fit are compared, so that another user never makes it shorter."""
     if sequences == 1:
         return 1
-    sizer = _Sizer(mapping, len(mapping.job.spec.ops))
+    sizer = _Sizer(mapping, len(mapping.problem.spec.ops))
     room = _room(sizer, span)
     sizes = np.arange(1, min(room, sequences) + 1)
     # A stage's cycles are close to linear in the tokens, so only a few sizes are priced.
@@ -97,7 +97,7 @@ def best_microbatch(mapping: Mapping, span: int, sequences: int) -> int:
 
 
 def _room(sizer: "_Sizer", span: int) -> int:
-    return max(_largest(lambda tokens: sizer.fits(Pass(tokens, span)), sizer.mapping.job.batch), 1)
+    return max(_largest(lambda tokens: sizer.fits(Pass(tokens, span)), sizer.mapping.problem.batch), 1)
 
 
 def prefill_phase(mapping: Mapping, tokens: int) -> Phase:
@@ -119,25 +119,25 @@ def _spans(mapping: Mapping, tokens: int) -> int:
     There is one for each cache slot that the prompt fills on a core, as long as they are quick to lower.
     """
     slots = cdiv(tokens, max(stage.region.rows for stage in mapping.stages))
-    cheap = _CHEAP_SHARES // sum(len(stage.shares) for stage in mapping.stages)
+    cheap = _CHEAP_SHARDS // sum(len(stage.shards) for stage in mapping.stages)
     return int(min(max(min(slots, cheap), cdiv(tokens, _SPAN_TOKENS)), _MOST_SPANS))
 
 
 def _prefill_plan(mapping: Mapping, tokens: int) -> tuple[str, int]:
     """A product that is asked for gets the largest chunk that fits; otherwise the cycle model picks both."""
-    job, sizer = mapping.job, _Sizer(mapping, prefill_ops(mapping.job))
+    problem, sizer = mapping.problem, _Sizer(mapping, prefill_ops(mapping.problem))
     longest = min(
         (
-            longest_chunk(share.op, job.context, stage.region.rows, tokens)
+            longest_chunk(shard.op, problem.context, stage.region.rows, tokens)
             for stage in mapping.stages
-            for share in stage.shares
-            if isinstance(share.op, Attention)
+            for shard in stage.shards
+            if isinstance(shard.op, Attention)
         ),
         default=tokens,
     )
 
     def largest(product: str) -> int:
-        allowed = product == "broadcast" or job.can_spread
+        allowed = product == "broadcast" or problem.can_shard_tokens
         return _largest(lambda chunk: sizer.fits(Pass(chunk, tokens, product)), min(longest, tokens)) if allowed else 0
 
     def quickest(product: str, most: int) -> tuple[float, str, int]:
@@ -148,8 +148,8 @@ def _prefill_plan(mapping: Mapping, tokens: int) -> tuple[str, int]:
         cycles, chunk = _quickest(most, tokens, fill)
         return cycles, product, chunk
 
-    if job.product and (chunk := largest(job.product)):
-        return job.product, chunk
+    if problem.product and (chunk := largest(problem.product)):
+        return problem.product, chunk
     plans = [quickest("broadcast", max(largest("broadcast"), 1))]
     if chunk := largest("meshgemm"):
         plans.append(quickest("meshgemm", chunk))
@@ -205,22 +205,23 @@ def _baseline(mapping: Mapping) -> _Baseline:
 
 
 class _Sizer:
-    """The bytes and cycles of a pass, from one copy of each distinct share on each distinct shape."""
+    """The bytes and cycles of a pass, from one copy of each distinct shard on each distinct shape."""
 
     def __init__(self, mapping: Mapping, ops: int) -> None:
         self.mapping, self._ops = mapping, ops
         self._built: dict[object, tuple[int, int, float]] = {}
-        self._registers = [
-            mapping.job.registers(share for share in stage.shares if share.index < ops) for stage in mapping.stages
+        self._activations = [
+            mapping.problem.activations(shard for shard in stage.shards if shard.index < ops)
+            for stage in mapping.stages
         ]
         names: dict[object, int] = {}
-        self._kinds = [[names.setdefault(share.kind, len(names)) for share in stage.shares] for stage in mapping.stages]
+        self._kinds = [[names.setdefault(shard.kind, len(names)) for shard in stage.shards] for stage in mapping.stages]
         baseline = _baseline(mapping)
         self._free, self._leaving, self.flight_cycles = baseline.free_bytes, baseline.leaving, baseline.flight_cycles
 
     def fits(self, work: Pass) -> bool:
         return all(
-            max((registers + scratch for registers, scratch, _ in self._shares(index, work)), default=0) <= free
+            max((activations + scratch for activations, scratch, _ in self._shards(index, work)), default=0) <= free
             for index, free in enumerate(self._free)
         )
 
@@ -229,24 +230,26 @@ class _Sizer:
         stages = []
         for index, (fixed, each) in enumerate(self._leaving):
             abreast = 1 if work.product == "broadcast" else self.mapping.stages[index].region.columns
-            inside = sum(cycles for *_, cycles in self._shares(index, work))
+            inside = sum(cycles for *_, cycles in self._shards(index, work))
             stages.append(inside + fixed + each * cdiv(work.tokens, abreast))
         return stages
 
-    def _shares(self, index: int, work: Pass) -> list[tuple[int, int, float]]:
+    def _shards(self, index: int, work: Pass) -> list[tuple[int, int, float]]:
         stage, found = self.mapping.stages[index], []
-        for share, kind in zip(stage.shares, self._kinds[index], strict=True):
-            if share.index < self._ops:
-                key = kind, stage.region.rows, stage.region.columns, work, self._registers[index]
+        for shard, kind in zip(stage.shards, self._kinds[index], strict=True):
+            if shard.index < self._ops:
+                key = kind, stage.region.rows, stage.region.columns, work, self._activations[index]
                 if key not in self._built:
-                    self._built[key] = self._build(stage, share, work, self._registers[index])
+                    self._built[key] = self._build(stage, shard, work, self._activations[index])
                 found.append(self._built[key])
         return found
 
-    def _build(self, stage: Placed, share: Share, work: Pass, registers: frozenset[str]) -> tuple[int, int, float]:
-        job = self.mapping.job
-        b = Builder(job, 0, stage.region.rows, stage.region.columns, work)
-        build(b, share)
+    def _build(
+        self, stage: PlacedStage, shard: Shard, work: Pass, activations: frozenset[str]
+    ) -> tuple[int, int, float]:
+        problem = self.mapping.problem
+        b = Builder(problem, 0, stage.region.rows, stage.region.columns, work)
+        build(b, shard)
         scratch = max((offset + buffer.bytes for buffer, offset in reusing(b.scratch, b.steps).items()), default=0)
-        cycles = sum(step_cost(step, work.tokens, job.hardware).busy_cycles for step in b.steps)
-        return sum(b.register(name).bytes for name in registers), scratch, cycles
+        cycles = sum(step_cost(step, work.tokens, problem.hardware).busy_cycles for step in b.steps)
+        return sum(b.activation(name).bytes for name in activations), scratch, cycles

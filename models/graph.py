@@ -16,7 +16,7 @@ def operator_graph(spec: ModelSpec, context: int, kv_bytes: int, activation_byte
     """A DAG whose node i is `spec.ops[i]`. `kv_bytes` and `activation_bytes` are the sizes of one element.
 
     A node has `op`, `sram_bytes` (weights, and one sequence's cache and state) and `macs` (for one token with the
-    cache full). An edge runs from the last writer of a register to an operator that needs it, and has `registers`
+    cache full). An edge runs from the last writer of a register to an operator that needs it, and has `activations`
     and `bytes` (for one token).
     """
     graph: nx.DiGraph[int] = nx.DiGraph()
@@ -24,10 +24,10 @@ def operator_graph(spec: ModelSpec, context: int, kv_bytes: int, activation_byte
     for index, op in enumerate(spec.ops):
         held_bytes = op_kv_elements(op, context) * kv_bytes + op_state_elements(op) * activation_bytes
         graph.add_node(index, op=op, sram_bytes=op_weight_bytes(op) + held_bytes, macs=_macs(op, context))
-        for register in op.inputs():
-            writer = spec.ops[writers[register]]
+        for name in op.inputs():
+            writer = spec.ops[writers[name]]
             size = ROUTE_BYTES * writer.chosen if isinstance(writer, Router) else writer.hidden * activation_bytes
-            graph.add_edge(writers[register], index, registers=(register,), bytes=size)
+            graph.add_edge(writers[name], index, activations=(name,), bytes=size)
         writers[op.writes] = index
     return graph
 

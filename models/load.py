@@ -14,9 +14,9 @@ from waferscale.common.format import excerpt, plain_text
 from waferscale.common.names import find, suggest
 from waferscale.models.catalog import CATALOG, TOY, builtin_names
 from waferscale.models.families import read_spec, text_config
-from waferscale.models.imagined import imagined_config, proportions
 from waferscale.models.overrides import Overrides, apply_overrides, check_overrides, parse_overrides
 from waferscale.models.spec import ModelSpec
+from waferscale.models.synthetic import proportions, synthetic_config
 
 _HUB_ID = re.compile(r"(?:(?:https?://)?(?:huggingface\.co|hf\.co)/)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
@@ -39,7 +39,7 @@ class _Source:
     config: Mapping[str, Any]
     folder: Path | None = None
     repo: str | None = None
-    imagined: bool = False
+    synthetic: bool = False
 
 
 def load_model(model: str | Path | Mapping[str, Any], *, overrides: Overrides = (), dtype: str | None = None) -> Model:
@@ -52,7 +52,7 @@ def load_model(model: str | Path | Mapping[str, Any], *, overrides: Overrides = 
     values = apply_overrides(source.config, settings)
     config = text_config(values)
     spec = read_spec(config, plain_text(source.name), dtype)
-    notes = [proportions(values)] if source.imagined else []
+    notes = [proportions(values)] if source.synthetic else []
     notes += check_overrides(settings, source.config, config.asked)
     return Model(replace(spec, notes=(*notes, *spec.notes)), values, source.folder, source.repo)
 
@@ -70,12 +70,12 @@ def _resolve(model: str | Path | Mapping[str, Any]) -> _Source:
         if builtin == TOY:
             return _local(Path(__file__).parent / TOY)
         return _Source(builtin, copy.deepcopy(CATALOG[builtin].config), repo=CATALOG[builtin].repo)
-    if config := imagined_config(name):
-        return _Source(name.lower(), config, imagined=True)
+    if config := synthetic_config(name):
+        return _Source(name.lower(), config, synthetic=True)
     if os.path.exists(path) or name.lower().endswith((".json", *_WEIGHT_FILES)):
         return _local(Path(path))
     if hub_id := _HUB_ID.fullmatch(name):
-        from waferscale.models.hub import fetch_config
+        from waferscale.models.checkpoint.hub import fetch_config
 
         return _Source(hub_id[1], read_json(fetch_config(hub_id[1])), repo=hub_id[1])
     if "/" in name or os.sep in name:

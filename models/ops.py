@@ -109,7 +109,7 @@ class Norm(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Op):
-    """Grouped-query attention with its projections. Query head i uses cache head i // (heads / kv_heads)."""
+    """Grouped-query attention with its projections. Query head i uses KV head i // (heads / kv_heads)."""
 
     heads: int
     kv_heads: int
@@ -237,7 +237,7 @@ class Mixer(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Head(Op):
+class LMHead(Op):
     """Logits and their argmax. A tied head reads the table of the `Embed` named `tied_to` and has no parameters."""
 
     writes: str = "best"

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from waferscale.common.errors import InputError
-from waferscale.models.ops import MLP, Attention, Embed, Experts, Head, Norm, Op, Rope, Router
+from waferscale.models.ops import MLP, Attention, Embed, Experts, LMHead, Norm, Op, Rope, Router
 from waferscale.models.spec import ModelSpec, Weights
 
 Array = NDArray[Any]
@@ -20,17 +20,17 @@ def logits(spec: ModelSpec, weights: Weights, token_ids: Sequence[int]) -> NDArr
     """[tokens, vocab]: row i predicts the token that follows `token_ids[: i + 1]`."""
     if not spec.executable:
         raise InputError(f"{spec.name} ({spec.family}) can be mapped but not executed.")
-    registers = {"token": np.asarray(token_ids), "position": np.arange(len(token_ids))}
+    activations = {"token": np.asarray(token_ids), "position": np.arange(len(token_ids))}
     for op in spec.ops:
-        result = _apply(op, weights, registers)
-        registers[op.writes] = registers[op.writes] + result if op.adds else result
-    return registers[spec.ops[-1].writes]
+        result = _apply(op, weights, activations)
+        activations[op.writes] = activations[op.writes] + result if op.adds else result
+    return activations[spec.ops[-1].writes]
 
 
-def _apply(op: Op, weights: Weights, registers: dict[str, Array]) -> Array:
+def _apply(op: Op, weights: Weights, activations: dict[str, Array]) -> Array:
     if isinstance(op, Embed):
-        return np.asarray(weights.read(f"{op.name}.table")[registers[op.by] + op.offset], np.float32)
-    x, read = registers[op.reads], _reader(weights, op.name)
+        return np.asarray(weights.read(f"{op.name}.table")[activations[op.by] + op.offset], np.float32)
+    x, read = activations[op.reads], _reader(weights, op.name)
     match op:
         case Norm():
             y = _rms_norm(x - x.mean(-1, keepdims=True) if op.centred else x, read("gain"), op.eps)
@@ -40,10 +40,10 @@ def _apply(op: Op, weights: Weights, registers: dict[str, Array]) -> Array:
         case Router():
             return _route(op, read, x)
         case Experts():
-            return _experts(op, weights, x, registers["route"])
+            return _experts(op, weights, x, activations["route"])
         case MLP():
             return _mlp(op, read, x)
-        case Head():
+        case LMHead():
             return _linear(_reader(weights, op.tied_to or op.name), "table", x, bias=False)
     raise InputError(f"{op.name} can be mapped but not executed.")
 

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from waferscale.models.ops import Attention, Experts, Head, Mixer, Op, Tensor, WeightFormat
+from waferscale.models.ops import Attention, Experts, LMHead, Mixer, Op, Tensor, WeightFormat
 from waferscale.models.spec import ModelSpec
 
 
@@ -53,7 +53,7 @@ def active_share(op: Op, amount: int) -> int:
 
 
 def _owners(spec: ModelSpec) -> list[Op]:
-    return [op for op in spec.ops if not (isinstance(op, Head) and op.tied_to)]
+    return [op for op in spec.ops if not (isinstance(op, LMHead) and op.tied_to)]
 
 
 def _op_params(op: Op) -> int:

@@ -12,7 +12,7 @@ _HOURS_A_YEAR = 8760
 
 
 @dataclass(frozen=True)
-class Tariff:
+class Pricing:
     """What one device costs. It is rented if it has a rent, and otherwise bought. None is unknown."""
 
     rent_usd_per_hour: float | None
@@ -41,17 +41,17 @@ class Bill:
     formulas: tuple[Formula, ...]
 
 
-def bill(tariff: Tariff, devices: int, total_tokens_per_s: float) -> Bill:
-    known = {"devices": devices, "all_users": total_tokens_per_s, "utilisation": tariff.utilisation}
-    sold, formulas = total_tokens_per_s * tariff.utilisation, []
+def bill(pricing: Pricing, devices: int, total_tokens_per_s: float) -> Bill:
+    known = {"devices": devices, "all_users": total_tokens_per_s, "utilisation": pricing.utilisation}
+    sold, formulas = total_tokens_per_s * pricing.utilisation, []
     power_w = usd_per_hour = joules = usd = None
-    if tariff.power_w is not None:
-        power_w = devices * tariff.power_w
-        joules, known["watts"] = power_w / sold, tariff.power_w
+    if pricing.power_w is not None:
+        power_w = devices * pricing.power_w
+        joules, known["watts"] = power_w / sold, pricing.power_w
         formulas.append(formula("energy", "devices * watts / (all_users * utilisation)", known, joules, "J a token"))
-    if (hourly := tariff.usd_per_hour) is not None:
-        if tariff.rent_usd_per_hour is None and tariff.price_usd is not None:
-            known |= {"price": tariff.price_usd, "years": tariff.years, "usd_per_kwh": tariff.usd_per_kwh}
+    if (hourly := pricing.usd_per_hour) is not None:
+        if pricing.rent_usd_per_hour is None and pricing.price_usd is not None:
+            known |= {"price": pricing.price_usd, "years": pricing.years, "usd_per_kwh": pricing.usd_per_kwh}
             owned = f"price / (years * {_HOURS_A_YEAR})" + " + watts / 1000 * usd_per_kwh" * ("watts" in known)
             formulas.append(formula("hourly", owned, known, hourly, "USD a device"))
         usd_per_hour = devices * hourly

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from waferscale.common.limits import MAX_WAFERS
 from waferscale.mapper.capacity import largest_batch, longest_context
-from waferscale.mapper.failure import NoFit
-from waferscale.mapper.mapping import Job, Mapping
+from waferscale.mapper.diagnose import NoFit
+from waferscale.mapper.driver import fewest_wafers, fits, map_problem
+from waferscale.mapper.problem import Mapping, MappingProblem
 from waferscale.mapper.schedule import Phase, decode_phase, prefill_phase
-from waferscale.mapper.search import fewest_wafers, fits, map_job
 from waferscale.planner.explain import formula
 from waferscale.planner.service import Capacity, Memory, Service, Shortage, Workload
 from waferscale.planner.speed import Speed
@@ -20,60 +20,62 @@ _CROWDED_FILL = 0.85
 
 @dataclass(frozen=True)
 class OnWafers:
-    template: Job
+    template: MappingProblem
     """Its context, batch and wafers are replaced for each question."""
     objective: str | None
     """None takes whichever of `latency` and `throughput` serves each user faster."""
     causes: dict[str, str]
     """The cycle model's causes, in words."""
 
-    def job(self, workload: Workload, devices: int | None) -> Job:
+    def problem(self, workload: Workload, devices: int | None) -> MappingProblem:
         return replace(self.template, context=workload.context, batch=workload.users, wafers=devices)
 
     def fewest(self, workload: Workload) -> int | None:
-        return fewest_wafers(self.job(workload, None))
+        return fewest_wafers(self.problem(workload, None))
 
     def fits(self, workload: Workload, devices: int) -> bool:
-        return fits(self.job(workload, devices))
+        return fits(self.problem(workload, devices))
 
     def serve(self, workload: Workload, devices: int | None) -> Service:
         # A lone user never queues for a stage, so nothing beats the shortest walk.
         objective = self.objective or ("latency" if workload.users == 1 else "throughput")
-        job = replace(self.job(workload, devices), objective=objective)
-        mapping = _mapped(job)
+        problem = replace(self.problem(workload, devices), objective=objective)
+        mapping = _mapped(problem)
         decode = decode_phase(mapping, workload.mean_context, workload.users)
         service = self._service(mapping, decode, workload)
-        if self.objective or workload.users == 1 or decode.period_cycles > decode.times[0].cycles:
+        if self.objective or workload.users == 1 or decode.tpot_cycles > decode.times[0].cycles:
             return service
         # No user queues, so fewer and longer stages may pay.
-        mapping = _mapped(replace(job, objective="latency", wafers=service.devices))
+        mapping = _mapped(replace(problem, objective="latency", wafers=service.devices))
         other = decode_phase(mapping, workload.mean_context, workload.users)
         # A prompt is slow to time. It blocks for about as much longer as the stages are busier, and half that is safe.
         busier = max(1.0, other.stage_cycles.max() / decode.stage_cycles.max() / 2)
         if (
-            other.period_cycles / job.hardware.clock_hz + busier * service.speed.other_prompts_s
+            other.tpot_cycles / problem.hardware.clock_hz + busier * service.speed.other_prompts_s
             >= service.speed.token_s
         ):
             return service
         return min(service, self._service(mapping, other, workload), key=lambda each: each.speed.token_s)
 
     def capacity(self, workload: Workload, devices: int, most_context: int) -> Capacity:
-        job = self.job(workload, devices)
-        return Capacity(longest_context(job, most_context, job.context), largest_batch(job, known=job.batch))
+        problem = self.problem(workload, devices)
+        return Capacity(
+            longest_context(problem, most_context, problem.context), largest_batch(problem, known=problem.batch)
+        )
 
     def sizes(self, fewest: int) -> Sequence[int]:
         return sorted({min(count, MAX_WAFERS) for count in (fewest, fewest + 1, -(-3 * fewest // 2), 2 * fewest)})
 
     def _service(self, mapping: Mapping, decode: Phase, workload: Workload) -> Service:
-        job, walk = mapping.job, decode.times[0]
-        clock, devices = job.hardware.clock_hz, job.wafers or mapping.wafers
+        problem, walk = mapping.problem, decode.times[0]
+        clock, devices = problem.hardware.clock_hz, problem.wafers or mapping.wafers
         prompt = prefill_phase(mapping, workload.prompt_len - 1)
         # While a prompt streams through, its slowest stage is full, and every other user's token must pass that stage.
         blocking = float(prompt.stage_cycles.max()) if prompt.passes else 0.0
         speed = Speed(
             workload.users,
             workload.output_len,
-            step_s=decode.period_cycles / clock,
+            step_s=decode.tpot_cycles / clock,
             prompt_s=prompt.fill_cycles / clock,
             blocking_s=blocking / clock,
         )
@@ -100,24 +102,24 @@ class OnWafers:
         )
         stages = f"{len(mapping.stages):,} stage{'s' * (len(mapping.stages) > 1)}"
         idle = f"The best mapping uses {mapping.wafers:,} of the {devices:,} wafers. All of them are paid for."
-        crowded = job.needed_bytes > _CROWDED_FILL * devices * job.wafer_bytes
+        crowded = problem.needed_bytes > _CROWDED_FILL * devices * problem.wafer_bytes
         return Service(
             workload=workload,
             devices=devices,
-            layout=f"{stages}, {job.objective} objective",
-            objective=job.objective,
+            layout=f"{stages}, {problem.objective} objective",
+            objective=problem.objective,
             memory=memory,
             speed=speed,
-            limit=speed.limit({_SHARED_STAGE: speed.step_s} if decode.period_cycles > walk.cycles else parts_s),
+            limit=speed.limit({_SHARED_STAGE: speed.step_s} if decode.tpot_cycles > walk.cycles else parts_s),
             formulas=formulas,
             notes=(idle,) * (mapping.wafers < devices) + (_CROWDED,) * crowded,
             verify_s=lambda tokens: _verify_cycles(mapping, workload, tokens) / clock,
         )
 
 
-def _mapped(job: Job) -> Mapping:
+def _mapped(problem: MappingProblem) -> Mapping:
     try:
-        return map_job(job)
+        return map_problem(problem)
     except NoFit as error:
         found = error.failure
         raise Shortage(found.reason, found.message, found.needed_bytes, found.available_bytes) from None
@@ -140,4 +142,4 @@ def _verify_cycles(mapping: Mapping, workload: Workload, tokens: int) -> float:
     alone = decode_phase(mapping, workload.mean_context, tokens)
     if workload.users == 1:
         return alone.fill_cycles
-    return max(alone.fill_cycles, decode_phase(mapping, workload.mean_context, tokens * workload.users).period_cycles)
+    return max(alone.fill_cycles, decode_phase(mapping, workload.mean_context, tokens * workload.users).tpot_cycles)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from waferscale.mapper.mapping import Mapping
+from waferscale.mapper.problem import Mapping
 from waferscale.models.load import load_model
 from waferscale.models.sizes import params
 from waferscale.models.spec import ModelSpec
-from waferscale.wafer.hardware_file import load_hardware
+from waferscale.wafer.hardware.file import load_hardware
 
 WAFERLLM = "He et al., WaferLLM (OSDI 2025, arXiv 2502.04563), Tables 3 and 4"
 LAUNCH = "Cerebras, Introducing Cerebras Inference: AI at Instant Speed (cerebras.ai/blog, August 2024)"
@@ -105,13 +105,13 @@ NETWORK_RUNS = (
 
 def beyond_reported(mapping: Mapping, tokens_per_s: float) -> str | None:
     """A note if one user's modelled decode speed beats what was reported for a model of this shape on this hardware."""
-    job = mapping.job
+    problem = mapping.problem
     for reported in SERVICE_SPEEDS:
         if (
             tokens_per_s > reported.tokens_per_s
-            and replace(job.hardware, name="", description="")
+            and replace(problem.hardware, name="", description="")
             == replace(load_hardware(reported.hardware), name="", description="")
-            and _shape(job.spec) == _shape(load_model(reported.model).spec)
+            and _shape(problem.spec) == _shape(load_model(reported.model).spec)
         ):
             return (
                 f"This mapping beats what real systems have reported: {tokens_per_s:,.0f} tokens/s is modelled, "

@@ -10,7 +10,7 @@ from waferscale.planner.service import Platform, Service, Workload
 
 
 @dataclass(frozen=True)
-class Fleet:
+class Replicas:
     """Copies of a model that share the users out. `service` is the fullest copy."""
 
     service: Service
@@ -36,7 +36,7 @@ def sizes(platform: Platform, workload: Workload, devices: int | None) -> Sequen
 
 def cheapest(
     platform: Platform, workload: Workload, tokens_per_s: float, devices: int | None, progress: Callable[[float], None]
-) -> Fleet | None:
+) -> Replicas | None:
     """The fewest devices that give every user this speed, or else the fastest set-up. None if nothing fits.
 
     A copy is taken never to get slower with fewer users.
@@ -46,9 +46,9 @@ def cheapest(
         return None
     serve = _server(platform, workload)
 
-    def enough(count: int, replicas: int) -> Fleet | None:
+    def enough(count: int, replicas: int) -> Replicas | None:
         service = serve(count, share(workload, replicas).users)
-        return Fleet(service, replicas) if service and service.speed.tokens_per_s >= tokens_per_s else None
+        return Replicas(service, replicas) if service and service.speed.tokens_per_s >= tokens_per_s else None
 
     # One copy for everyone often wins, and then leaves little else to try.
     whole = devices or platform.fewest(workload)
@@ -66,7 +66,7 @@ def cheapest(
     if best:
         return best
     alone = [service for count in counts if (service := serve(count, 1))]
-    return Fleet(max(alone, key=lambda service: service.speed.tokens_per_s), workload.users) if alone else None
+    return Replicas(max(alone, key=lambda service: service.speed.tokens_per_s), workload.users) if alone else None
 
 
 def cheapest_tokens(

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from waferscale.api.planning import Point
-from waferscale.api.tariffs import Assumption
+from waferscale.api.pricing import Assumption
 from waferscale.common.format import counted, format_seconds, plain_text
 from waferscale.report.text import number
 

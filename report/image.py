@@ -11,12 +11,12 @@ from PIL import Image
 
 from waferscale.api.mesh_results import MeshResult
 from waferscale.api.results import MapResult, StageSummary
-from waferscale.api.scene.floor import Floor, floor_plan, pooled_link_bytes
 from waferscale.common.errors import InputError
 from waferscale.common.files import PathLike, write_atomic
 from waferscale.common.format import excerpt, format_bytes, format_seconds, plain_text
 from waferscale.common.names import choose
 from waferscale.report.palette import IDLE, INK, MUTED, SHADES, STAGES
+from waferscale.report.scene.floor import Floor, floor_plan, pooled_link_bytes
 from waferscale.report.slide import HEIGHT_PX, WIDTH_PX, Box, Shape, Words, as_png, as_svg
 
 _MARGIN, _TOP, _LEGEND_Y = 60, 150, HEIGHT_PX - 56

@@ -4,9 +4,9 @@ import json
 from itertools import groupby
 from typing import Any
 
-from waferscale.api.scene.floor import Programmed, floor_plan
-from waferscale.api.scene.timeline import Event, timeline
 from waferscale.common.files import PathLike, write_atomic
+from waferscale.report.scene.floor import Programmed, floor_plan
+from waferscale.report.scene.timeline import Event, timeline
 
 FORMAT = 1
 

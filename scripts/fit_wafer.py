@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from waferscale.api.validation import layer_point
 from waferscale.common.files import read_text, write_atomic
 from waferscale.planner.published import LAYER_RUNS, LayerRun
-from waferscale.wafer import hardware_file
+from waferscale.wafer.hardware import file as hardware_file
 
 Vector = NDArray[np.float64]
 

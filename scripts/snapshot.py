@@ -20,7 +20,7 @@ MAPS = {
     "toy-wafers": ("toy", SMALL),
     "toy-meshgemm": ("toy", {"mesh": "20x17", "phase": "prefill", "prefill": "meshgemm"}),
     "toy-summa": ("toy", {"mesh": "20x17", "phase": "prefill", "prefill": "summa"}),
-    "toy-first-fit": ("toy", {"mesh": "20x17", "mapper": "first-fit", "simulate": True}),
+    "toy-first-fit": ("toy", {"mesh": "20x17", "mapper": "first-fit", "batch": 2}),
     "toy-random": ("toy", {"mesh": "20x17", "mapper": "random", "layers_per_stage": 1}),
     "toy-no-fit": ("toy", {"hw": "teach", "context": 4096}),
     "gpt2-cores": ("gpt2", {"objective": "cores", "dtype": "int8"}),

@@ -3,10 +3,10 @@
 import numpy as np
 
 from waferscale.wafer.executor import Machine
-from waferscale.wafer.hardware import Hardware
-from waferscale.wafer.memory import BITS, Buffer
-from waferscale.wafer.operations import Operation
-from waferscale.wafer.program import Compute, Origin, Program, Region, Stage
+from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir.memory import BITS, Buffer
+from waferscale.wafer.ir.operations import Operation
+from waferscale.wafer.ir.program import Compute, Origin, Program, Region, Stage
 
 HARDWARE = Hardware(
     name="test",
@@ -34,9 +34,9 @@ class Bench:
         self.values = {}
         self.rng = np.random.default_rng(0)
 
-    def buffer(self, *shape, values=np.nan, dtype="fp32", use="buffers", stage=0, spread=None):
+    def buffer(self, *shape, values=np.nan, dtype="fp32", use="buffers", stage=0, token_sharding=None):
         """Unless it is given values it holds NaN, which stands for whatever an earlier buffer left there."""
-        buffer = Buffer(f"b{len(self.values)}", stage, use, dtype, BITS[dtype], shape, spread)
+        buffer = Buffer(f"b{len(self.values)}", stage, use, dtype, BITS[dtype], shape, token_sharding)
         self.values[buffer] = values
         return buffer
 

@@ -8,46 +8,46 @@ import math
 from functools import cache
 from itertools import product
 
-from waferscale.mapper.builder import Builder, Pass
-from waferscale.mapper.coarsen import coarsen, merge
-from waferscale.mapper.lower import crossing
-from waferscale.mapper.recipes import build
-from waferscale.wafer.collectives import ramps_cycles
-from waferscale.wafer.timing import step_cost
+from waferscale.mapper.lowering.builder import Builder, Pass
+from waferscale.mapper.lowering.lower import crossing
+from waferscale.mapper.lowering.rules import build
+from waferscale.mapper.partition.coarsen import coarsen, merge
+from waferscale.wafer.analysis.timing import step_cost
+from waferscale.wafer.ir.collectives import ramps_cycles
 
 
-def optimum(job, known):
+def optimum(problem, known):
     """The least value of the job's objective on one wafer, given that `known` can be had."""
-    units, hardware = coarsen(job), job.hardware
-    combine = max if job.objective == "throughput" else lambda a, b: a + b
+    clusters, hardware = coarsen(problem), problem.hardware
+    combine = max if problem.objective == "throughput" else lambda a, b: a + b
 
     def least_transfer(stop, rows):
-        if stop == len(units):
+        if stop == len(clusters):
             return 0
-        vectors = len(set(crossing(job, units[stop].shares[0])) - {"route", "best"})
-        return hardware.reduce_cycles + ramps_cycles(hardware) + vectors * math.ceil(job.spec.hidden / rows)
+        vectors = len(set(crossing(problem, clusters[stop].shards[0])) - {"route", "best"})
+        return hardware.reduce_cycles + ramps_cycles(hardware) + vectors * math.ceil(problem.spec.hidden / rows)
 
     @cache
     def shapes(start, stop):
         """(cost, width, height) of each rectangle that holds these units, the better way round."""
         costs = {}
         for rows, columns in product(range(1, max(hardware.width, hardware.height) + 1), repeat=2):
-            cycles = stage_cycles(job, merge(units[start:stop]), rows, columns)
+            cycles = stage_cycles(problem, merge(clusters[start:stop]), rows, columns)
             for width, height in ((columns, rows), (rows, columns)):
                 if cycles is not None and width <= hardware.width and height <= hardware.height:
-                    cost = rows * columns if job.objective == "cores" else cycles + least_transfer(stop, rows)
+                    cost = rows * columns if problem.objective == "cores" else cycles + least_transfer(stop, rows)
                     costs[width, height] = min(cost, costs.get((width, height), math.inf))
         return sorted((cost, *sides) for sides, cost in costs.items())
 
     def stages(start, cores):
-        for stop in range(start + 1, len(units) + 1):
+        for stop in range(start + 1, len(clusters) + 1):
             yield from ((stop, *shape) for shape in shapes(start, stop) if shape[1] * shape[2] <= cores)
 
     @cache
     def bound(start, cores):
         """As if rectangles could be poured."""
         costs = (combine(cost, bound(stop, cores - w * h)) for stop, cost, w, h in stages(start, cores))
-        return 0 if start == len(units) else min(costs, default=math.inf)
+        return 0 if start == len(clusters) else min(costs, default=math.inf)
 
     @cache
     def packs(boxes, taken=frozenset()):
@@ -63,7 +63,7 @@ def optimum(job, known):
     def search(start, cores, boxes, cost, best):
         if combine(cost, bound(start, cores)) >= best - 1e-6 or not packs(boxes):
             return best
-        if start == len(units):
+        if start == len(clusters):
             return cost
         for stop, more, w, h in stages(start, cores):
             grown = tuple(sorted([*boxes, (w, h)], key=lambda box: (-box[0] * box[1], box)))
@@ -73,13 +73,13 @@ def optimum(job, known):
     return search(0, hardware.cores, (), 0, known)
 
 
-def stage_cycles(job, shares, rows, columns):
+def stage_cycles(problem, shards, rows, columns):
     """None if a core would be over its budget."""
-    b, cycles, scratch = Builder(job, 0, rows, columns, Pass(1, job.context)), 0, 0
-    for share in shares:
-        build(b, share)
-        costs = [step_cost(step, 1, job.hardware) for step in b.steps]
+    b, cycles, scratch = Builder(problem, 0, rows, columns, Pass(1, problem.context)), 0, 0
+    for shard in shards:
+        build(b, shard)
+        costs = [step_cost(step, 1, problem.hardware) for step in b.steps]
         cycles += sum(cost.busy_cycles for cost in costs)
         scratch = max(scratch, sum(buffer.bytes for buffer in b.scratch))
-    needed = scratch + sum(buffer.bytes for buffer in (*b.resident, *b.registers.values()))
-    return cycles if needed <= job.hardware.usable_bytes else None
+    needed = scratch + sum(buffer.bytes for buffer in (*b.resident, *b.activations.values()))
+    return cycles if needed <= problem.hardware.usable_bytes else None

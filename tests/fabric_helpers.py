@@ -1,6 +1,6 @@
 """A small wafer for the tests of the fabric."""
 
-from waferscale.wafer.hardware import Hardware
+from waferscale.wafer.hardware.spec import Hardware
 
 MESH = Hardware(
     name="test",

@@ -15,7 +15,7 @@ BELOW = {
     "mapper": {"common", "models", "wafer"},
     "planner": {"common", "models", "wafer", "mapper"},
     "api": {"common", "models", "wafer", "mapper", "planner"},
-    "report": {"common", "models", "wafer", "planner", "api"},
+    "report": {"common", "models", "wafer", "mapper", "planner", "api"},
     "lessons": {"common", "report"},
     "commands": {"common", "models", "api", "report", "lessons"},
 }

@@ -6,11 +6,11 @@ from typing import Any
 from waferscale.common.errors import InputError
 from waferscale.common.format import excerpt
 from waferscale.common.names import suggest
-from waferscale.models.blocks import Stack
 from waferscale.models.config import MAX_POSITIONS, Config
 from waferscale.models.families import dense, executed, gemma, hybrid, sparse
-from waferscale.models.formats import choose_format, half_format, quantise, read_quantization
+from waferscale.models.families.blocks import Stack
 from waferscale.models.ops import Mixer
+from waferscale.models.quantization.formats import choose_format, half_format, quantise, read_quantization
 from waferscale.models.spec import ModelSpec
 
 Reader = Callable[[Stack], None]

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from waferscale.models import mixers
-from waferscale.models.blocks import BEFORE_NORM, Stack
+from waferscale.models.families import mixers
+from waferscale.models.families.blocks import BEFORE_NORM, Stack
 from waferscale.models.families.executed import llama_layers
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from waferscale.models.blocks import FULL, SLIDING, Stack
+from waferscale.models.families.blocks import FULL, SLIDING, Stack
 
 _GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 

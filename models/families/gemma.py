@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from waferscale.models.blocks import BEFORE_NORM, SLIDING, Stack
 from waferscale.models.config import MAX_HEAD_DIM
-from waferscale.models.mixers import matrices, vectors
+from waferscale.models.families.blocks import BEFORE_NORM, SLIDING, Stack
+from waferscale.models.families.mixers import matrices, vectors
 from waferscale.models.ops import Activation, Mixer, Tensor
 
 

@@ -4,8 +4,8 @@ from collections.abc import Container
 from typing import Any
 
 from waferscale.common.limits import MAX_LAYERS
-from waferscale.models import mixers
-from waferscale.models.blocks import FULL, Stack
+from waferscale.models.families import mixers
+from waferscale.models.families.blocks import FULL, Stack
 from waferscale.models.families.executed import qwen_sparse_layers
 from waferscale.models.ops import Mixer, Tensor
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from waferscale.models import mixers
-from waferscale.models.blocks import FULL, Stack
 from waferscale.models.config import MAX_POSITIONS
+from waferscale.models.families import mixers
+from waferscale.models.families.blocks import FULL, Stack
 
 _CHUNKED = "chunked_attention"
 

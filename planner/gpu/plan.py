@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from waferscale.common.limits import MAX_BATCH, MAX_CONTEXT, MAX_DEVICES
 from waferscale.common.names import choose
 from waferscale.common.units import parse_count
-from waferscale.models.formats import FORMATS
+from waferscale.models.quantization.formats import FORMATS
 from waferscale.models.sizes import kv_elements, weight_bytes
 from waferscale.models.spec import ModelSpec
 from waferscale.planner.explain import Formula, formula

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from waferscale.common.errors import InputError
-from waferscale.models.ops import MLP, Attention, Embed, Head, Mixer, Op, Tensor
+from waferscale.models.ops import MLP, Attention, Embed, LMHead, Mixer, Op, Tensor
 from waferscale.models.sizes import op_weight_bytes
 from waferscale.models.spec import ModelSpec
 
@@ -73,7 +73,7 @@ def shard(op: Op, ways: int) -> Op:
             return replace(op, inner=part(op.inner))
         case Embed():
             return replace(op, rows=part(op.rows))
-        case Head():
+        case LMHead():
             return replace(op, vocab=part(op.vocab))
         case Mixer() if op.outward:
             # Every head reads the whole of a latent cache, so each GPU makes and keeps its own copy.
@@ -100,7 +100,7 @@ def _split(spec: ModelSpec, tensor: int, pipeline: int) -> Split:
     parts = {op: shard(op, tensor) for op in whole}
     # On one stage a tied head reads the embedding's table; on the last of several it needs its own.
     owned = {
-        op: 0 if isinstance(op, Head) and op.tied_to and pipeline == 1 else op_weight_bytes(part)
+        op: 0 if isinstance(op, LMHead) and op.tied_to and pipeline == 1 else op_weight_bytes(part)
         for op, part in parts.items()
     }
     stages = dict.fromkeys(

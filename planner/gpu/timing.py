@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from waferscale.models.ops import Attention, Embed, Experts, Head, Mixer, Norm, Op
+from waferscale.models.ops import Attention, Embed, Experts, LMHead, Mixer, Norm, Op
 from waferscale.models.sizes import active_share, op_kv_elements, op_weight_bytes
 from waferscale.planner.explain import Formula
 from waferscale.planner.gpu.device import Gpu
@@ -47,7 +47,7 @@ def pass_terms(split: Split, gpu: Gpu, batch: Batch, kv_bytes: int) -> tuple[For
     """Bytes and flops are those of one GPU in each stage, summed over the stages."""
     weight_bytes = sum(n * _weights_read(op, batch) for op, n in split.shards)
     cache_bytes = sum(n * _cache_moved(op, batch, kv_bytes) for op, n in split.shards)
-    operators = sum(n for op, n in split.shards if not isinstance(op, Norm | Embed | Head))
+    operators = sum(n for op, n in split.shards if not isinstance(op, Norm | Embed | LMHead))
     return (
         _read("weight_read", weight_bytes, gpu),
         _read("cache_read", cache_bytes, gpu),
@@ -151,7 +151,7 @@ def _cache_moved(op: Op, batch: Batch, kv_bytes: int) -> float:
 def _matrix_flops(op: Op, batch: Batch) -> float:
     if isinstance(op, Embed):
         return 0
-    tokens = batch.sampled if isinstance(op, Head) else batch.tokens
+    tokens = batch.sampled if isinstance(op, LMHead) else batch.tokens
     return 2 * tokens * active_share(op, sum(matrix.size for matrix in op.matrices()))
 
 

@@ -18,16 +18,16 @@ from waferscale.api.comparing import Comparison
 from waferscale.api.mesh_results import MeshResult
 from waferscale.api.records import Viewable
 from waferscale.api.results import FitFailure, MapResult
-from waferscale.api.scene.floor import floor_plan
-from waferscale.api.scene.links import link_terms
-from waferscale.api.scene.memory import memory_maps
-from waferscale.api.scene.timeline import timeline
 from waferscale.api.summaries import CAUSES
 from waferscale.common.files import PathLike, write_atomic
 from waferscale.common.format import format_bytes, format_count, format_seconds, plain_text
 from waferscale.report import palette
 from waferscale.report.html.frontier import chart
 from waferscale.report.html.pack import pack
+from waferscale.report.scene.floor import floor_plan
+from waferscale.report.scene.links import link_terms
+from waferscale.report.scene.memory import memory_maps
+from waferscale.report.scene.timeline import timeline
 
 _Drawn = MapResult | FitFailure | MeshResult
 _HERE = Path(__file__).parent

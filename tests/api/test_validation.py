@@ -81,16 +81,18 @@ def test_an_unknown_suite_is_refused():
 
 def test_a_speed_beyond_the_reported_one_is_noted_by_shape_and_hardware():
     mapping = map_model("llama-3.1-8b")._mapping
-    job = mapping.job
+    problem = mapping.problem
 
     def note(speed=2700, **changes):
-        return beyond_reported(replace(mapping, job=replace(job, **changes)), speed)
+        return beyond_reported(replace(mapping, problem=replace(problem, **changes)), speed)
 
     assert "1.50 times the 1,800" in note()
-    assert note(spec=replace(job.spec, name="my-finetune"), hardware=replace(job.hardware, name="mine")) == note()
+    assert (
+        note(spec=replace(problem.spec, name="my-finetune"), hardware=replace(problem.hardware, name="mine")) == note()
+    )
     assert note(speed=1800) is None
-    assert note(hardware=replace(job.hardware, clock_hz=2e9)) is None
-    assert note(spec=replace(job.spec, ops=job.spec.ops[1:])) is None
+    assert note(hardware=replace(problem.hardware, clock_hz=2e9)) is None
+    assert note(spec=replace(problem.spec, ops=problem.spec.ops[1:])) is None
 
 
 def test_the_fit_recovers_the_constants_that_made_the_data():

@@ -1,15 +1,15 @@
 """One token of a tiny Llama on a 2x2 mesh, counted with pencil and paper."""
 
 import numpy as np
-from small_jobs import mesh
+from small_problems import mesh
 
-from waferscale.api.emulator import Decoder
-from waferscale.mapper.mapping import Job, Mapping, Placed, Share
+from waferscale.mapper.problem import Mapping, MappingProblem, PlacedStage, Shard
 from waferscale.models.load import load_model
 from waferscale.models.random_weights import RandomWeights
+from waferscale.runtime.decoder import Decoder
+from waferscale.wafer.analysis.traffic import Passes, analyse, link_bytes
 from waferscale.wafer.executor import Machine
-from waferscale.wafer.program import Region
-from waferscale.wafer.traffic import Passes, analyse, link_bytes
+from waferscale.wafer.ir.program import Region
 
 CONFIG = {
     "model_type": "llama",
@@ -33,8 +33,10 @@ BOTH_WAYS_IN_COLUMN_0 = {"three norms": 3, "softmax maximum and sum": 2}
 
 def test_traffic_equals_the_count_by_hand():
     spec = load_model(CONFIG, dtype="fp32").spec
-    shares = tuple(Share.whole(index, op) for index, op in enumerate(spec.ops))
-    mapping = Mapping(Job(spec, mesh(2, 2), 8, kv_dtype="fp32"), (Placed("all", Region(0, 0, 0, 2, 2), shares),))
+    shards = tuple(Shard.whole(index, op) for index, op in enumerate(spec.ops))
+    mapping = Mapping(
+        MappingProblem(spec, mesh(2, 2), 8, kv_dtype="fp32"), (PlacedStage("all", Region(0, 0, 0, 2, 2), shards),)
+    )
     program = Decoder(mapping, 1, 6).program(1, 5)
 
     expected = np.zeros((4, 2, 2), int)

@@ -4,16 +4,16 @@ import random
 
 import numpy as np
 import pytest
-from small_jobs import random_job
+from small_problems import random_problem
 
-from waferscale.api.emulator import Decoder, prefill
-from waferscale.mapper.failure import NoFit
+from waferscale.mapper.diagnose import NoFit
+from waferscale.mapper.driver import map_problem
 from waferscale.mapper.schedule import prefill_phase
-from waferscale.mapper.search import map_job
 from waferscale.models import reference
 from waferscale.models.random_weights import RandomWeights
+from waferscale.runtime.decoder import Decoder, prefill
+from waferscale.wafer.analysis.traffic import Passes, analyse, link_bytes
 from waferscale.wafer.executor import Machine
-from waferscale.wafer.traffic import Passes, analyse, link_bytes
 
 
 def assert_counted_alike(program, outcome):
@@ -29,17 +29,20 @@ def assert_counted_alike(program, outcome):
 @pytest.mark.parametrize("seed", range(120))
 def test_a_mapping_computes_the_reference_or_fails_with_numbers(seed):
     rng = random.Random(seed)
-    job = random_job(rng)
+    problem = random_problem(rng)
     try:
-        mapping = map_job(job)
+        mapping = map_problem(problem)
     except NoFit as error:
         assert error.failure.needed_bytes > error.failure.available_bytes >= 0
         return
-    weights = RandomWeights(job.spec, seed)
-    texts = [[rng.randrange(job.spec.vocab) for _ in range(rng.randint(3, job.context))] for _ in range(job.batch)]
-    expected = [reference.logits(job.spec, weights, text) for text in texts]
+    weights = RandomWeights(problem.spec, seed)
+    texts = [
+        [rng.randrange(problem.spec.vocab) for _ in range(rng.randint(3, problem.context))]
+        for _ in range(problem.batch)
+    ]
+    expected = [reference.logits(problem.spec, weights, text) for text in texts]
 
-    decoder = Decoder(mapping, job.batch, job.context)
+    decoder = Decoder(mapping, problem.batch, problem.context)
     machine = Machine(decoder.program(1, 0))
     machine.load(weights.read, None)
     for sequence, text in enumerate(texts):
@@ -48,7 +51,7 @@ def test_a_mapping_computes_the_reference_or_fails_with_numbers(seed):
             assert_counted_alike(program, outcome)
     for back in (3, 2, 1):
         positions = [len(text) - back for text in texts]
-        step = decoder.step(machine, [text[-back] for text in texts], range(job.batch), positions, logits=True)
+        step = decoder.step(machine, [text[-back] for text in texts], range(problem.batch), positions, logits=True)
         np.testing.assert_allclose(step.logits, [rows[-back] for rows in expected], atol=2e-4)
         assert step.tokens == step.logits.argmax(axis=1).tolist()
     for run, outcome in zip(step.phase.passes, step.outcomes, strict=True):

@@ -3,16 +3,16 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
-from small_jobs import mesh, random_config, random_job
+from small_problems import mesh, random_config, random_problem
 
-from waferscale.mapper.failure import NoFit
-from waferscale.mapper.lower import decode_program, prefill_program
-from waferscale.mapper.mapping import PRODUCTS, Job
+from waferscale.mapper.diagnose import NoFit
+from waferscale.mapper.driver import map_problem
+from waferscale.mapper.lowering.lower import decode_program, prefill_program
+from waferscale.mapper.problem import GEMM_ALGORITHMS, MappingProblem
 from waferscale.mapper.schedule import decode_phase, largest_microbatch, prefill_phase
-from waferscale.mapper.search import map_job
 from waferscale.models.load import load_model
-from waferscale.wafer.collectives import ALGORITHMS
-from waferscale.wafer.program import Reduce
+from waferscale.wafer.ir.collectives import ALGORITHMS
+from waferscale.wafer.ir.program import Reduce
 
 USERS = 20
 
@@ -21,7 +21,7 @@ def mappings(count, **changes):
     rng = random.Random(5)
     while count:
         try:
-            mapping = map_job(replace(random_job(rng), **changes))
+            mapping = map_problem(replace(random_problem(rng), **changes))
         except NoFit:
             continue
         count -= 1
@@ -30,7 +30,7 @@ def mappings(count, **changes):
 
 def small(family="llama", side=12, **options):
     spec = load_model(random_config(random.Random(1), family)).spec
-    return map_job(Job(spec, mesh(side, side), **{"context": 60, **options}))
+    return map_problem(MappingProblem(spec, mesh(side, side), **{"context": 60, **options}))
 
 
 def finishes(phase, rounds):
@@ -61,14 +61,14 @@ def test_the_period_is_that_of_users_going_round(passes):
     for mapping in mappings(6, batch=6):
         phase = decode_phase(mapping, 3, passes, 1)
         *_, before, last = finishes(phase, 30)
-        assert phase.period_cycles == pytest.approx(last[0] - before[0])
+        assert phase.tpot_cycles == pytest.approx(last[0] - before[0])
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])
 @pytest.mark.parametrize("layers_per_stage", [None, 1])
 def test_another_user_never_makes_the_others_faster(family, layers_per_stage):
     mapping = small(family, context=30, batch=USERS, layers_per_stage=layers_per_stage)
-    periods = [decode_phase(mapping, 30, users).period_cycles for users in range(1, USERS + 1)]
+    periods = [decode_phase(mapping, 30, users).tpot_cycles for users in range(1, USERS + 1)]
     assert all(fewer <= more for fewer, more in pairwise(periods))
     assert periods[0] < periods[-1] < USERS * periods[0]
 
@@ -76,13 +76,16 @@ def test_another_user_never_makes_the_others_faster(family, layers_per_stage):
 def test_the_microbatch_is_the_best_of_all_that_fit():
     for mapping in mappings(5, batch=8):
         sizes = range(1, largest_microbatch(mapping, 3, 8) + 1)
-        best = min(decode_phase(mapping, 3, 8, size).period_cycles for size in sizes)
-        assert decode_phase(mapping, 3, 8).period_cycles == pytest.approx(best, rel=0.01)
+        best = min(decode_phase(mapping, 3, 8, size).tpot_cycles for size in sizes)
+        assert decode_phase(mapping, 3, 8).tpot_cycles == pytest.approx(best, rel=0.01)
 
 
 def test_the_chosen_product_is_as_fast_as_any_that_is_forced():
     mapping = small(region=(12, 12))
-    forced = {name: prefill_phase(replace(mapping, job=replace(mapping.job, product=name)), 59) for name in PRODUCTS}
+    forced = {
+        name: prefill_phase(replace(mapping, problem=replace(mapping.problem, product=name)), 59)
+        for name in GEMM_ALGORITHMS
+    }
     assert all(phase.product == name for name, phase in forced.items())
     assert prefill_phase(mapping, 59).fill_cycles <= 1.02 * min(phase.fill_cycles for phase in forced.values())
 
@@ -94,8 +97,8 @@ def test_routed_experts_fall_back_to_broadcast():
 def test_the_head_takes_no_room_from_a_prompt():
     # Its record would take 8 bytes a token on every core, and there is not that much to spare.
     spec = load_model(random_config(random.Random(1), "llama")).spec
-    job = Job(spec, mesh(40, 40, 4000), context=200, region=(40, 40), product="meshgemm")
-    assert prefill_phase(map_job(job), 199).chunk == 199
+    problem = MappingProblem(spec, mesh(40, 40, 4000), context=200, region=(40, 40), product="meshgemm")
+    assert prefill_phase(map_problem(problem), 199).chunk == 199
 
 
 def test_a_prompt_of_one_token_has_no_prefill():
@@ -105,9 +108,9 @@ def test_a_prompt_of_one_token_has_no_prefill():
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_forced_reduction_is_used_throughout_and_is_no_faster(algorithm):
     mapping = small(region=(12, 12))
-    forced = decode_phase(replace(mapping, job=replace(mapping.job, reduce=algorithm)), 60, 1)
+    forced = decode_phase(replace(mapping, problem=replace(mapping.problem, reduce=algorithm)), 60, 1)
     assert {step.algorithm for step in forced.passes[0].program.steps if isinstance(step, Reduce)} == {algorithm}
-    assert forced.period_cycles >= decode_phase(mapping, 60, 1).period_cycles
+    assert forced.tpot_cycles >= decode_phase(mapping, 60, 1).tpot_cycles
 
 
 def assert_growing(programs):
@@ -118,13 +121,15 @@ def assert_growing(programs):
 def test_a_smaller_pass_never_needs_more_room():
     """Only the largest pass of a phase is checked against the budget when the phase is planned."""
     for mapping in mappings(12, context=40):
-        roomy = replace(mapping, job=replace(mapping.job, hardware=replace(mapping.job.hardware, sram_bytes=1 << 24)))
+        roomy = replace(
+            mapping, problem=replace(mapping.problem, hardware=replace(mapping.problem.hardware, sram_bytes=1 << 24))
+        )
         assert_growing(decode_program(roomy, 1, span) for span in range(1, 41, 3))
-        product = "meshgemm" if mapping.job.can_spread else "broadcast"
+        product = "meshgemm" if mapping.problem.can_shard_tokens else "broadcast"
         assert_growing(prefill_program(roomy, size, size, product) for size in range(1, 41, 5))
 
 
 def test_latent_attention_needs_no_more_room_early_in_a_long_context():
     spec = load_model("deepseek-v3", overrides=["num_hidden_layers=1"]).spec
-    mapping = map_job(Job(spec, mesh(755, 1170), context=100_000))
+    mapping = map_problem(MappingProblem(spec, mesh(755, 1170), context=100_000))
     assert_growing(decode_program(mapping, 1, span) for span in (1, 5_000, 100_000))

@@ -8,28 +8,28 @@ from pathlib import Path
 
 import pytest
 from exhaustive import optimum
-from small_jobs import mesh, random_config, random_job
+from small_problems import mesh, random_config, random_problem
 
 from waferscale.mapper.capacity import largest_batch, longest_context
-from waferscale.mapper.failure import NoFit
-from waferscale.mapper.lower import decode_program
-from waferscale.mapper.mapping import OBJECTIVES, Job
-from waferscale.mapper.prices import least_cycles
+from waferscale.mapper.cost_model import least_cycles
+from waferscale.mapper.diagnose import NoFit
+from waferscale.mapper.driver import fewest_wafers, fits, map_problem
+from waferscale.mapper.lowering.lower import decode_program
+from waferscale.mapper.problem import OBJECTIVES, MappingProblem
 from waferscale.mapper.schedule import largest_microbatch, prefill_phase
-from waferscale.mapper.search import fewest_wafers, fits, map_job
 from waferscale.models.load import load_model
 from waferscale.models.ops import Mixer
 from waferscale.models.sizes import weight_bytes
-from waferscale.wafer.hardware_file import load_hardware
-from waferscale.wafer.timing import time_pass
+from waferscale.wafer.analysis.timing import time_pass
+from waferscale.wafer.hardware.file import load_hardware
 
 
-def job_for(name, **options):
-    return Job(load_model(name, dtype="fp16").spec, load_hardware("wse3"), **{"context": 1024, **options})
+def problem_for(name, **options):
+    return MappingProblem(load_model(name, dtype="fp16").spec, load_hardware("wse3"), **{"context": 1024, **options})
 
 
 def timed(mapping):
-    return time_pass(decode_program(mapping, 1, mapping.job.context))
+    return time_pass(decode_program(mapping, 1, mapping.problem.context))
 
 
 def measures(mapping):
@@ -37,33 +37,33 @@ def measures(mapping):
     return {"latency": time.cycles, "cores": mapping.cores, "throughput": max(time.stages)}
 
 
-def enumerable_job(seed):
+def enumerable_problem(seed):
     rng = random.Random(seed)
     config = random_config(rng)
     config["n_layer" if "n_layer" in config else "num_hidden_layers"] = 1
     spec, width, height = load_model(config, dtype="fp32").spec, rng.randint(2, 5), rng.randint(2, 5)
     sram_bytes = int(weight_bytes(spec) * rng.choice([1.7, 2.5, 6]) / (width * height)) + 400
-    return Job(spec, mesh(width, height, sram_bytes), 8, kv_dtype="fp32", objective=OBJECTIVES[seed % 3])
+    return MappingProblem(spec, mesh(width, height, sram_bytes), 8, kv_dtype="fp32", objective=OBJECTIVES[seed % 3])
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_within_two_percent_of_the_optimum(seed):
-    job = enumerable_job(seed)
-    mapping = map_job(job)
-    found = sum(timed(mapping).stages) if job.objective == "latency" else measures(mapping)[job.objective]
-    assert found <= 1.02 * optimum(job, found)
+    problem = enumerable_problem(seed)
+    mapping = map_problem(problem)
+    found = sum(timed(mapping).stages) if problem.objective == "latency" else measures(mapping)[problem.objective]
+    assert found <= 1.02 * optimum(problem, found)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama-3.2-1b", "gpt-oss-20b"])
 def test_each_objective_wins_its_own_measure_and_beats_the_baselines(name):
-    job = job_for(name, wafers=2)
-    results = {goal: measures(map_job(replace(job, objective=goal))) for goal in OBJECTIVES}
-    naive = measures(map_job(replace(job, strategy="first-fit")))
+    problem = problem_for(name, wafers=2)
+    results = {goal: measures(map_problem(replace(problem, objective=goal))) for goal in OBJECTIVES}
+    naive = measures(map_problem(replace(problem, strategy="first-fit")))
     for goal in OBJECTIVES:
         assert all(results[goal][goal] < results[other][goal] for other in OBJECTIVES if other != goal)
         assert results[goal][goal] <= naive[goal]
-        assert results[goal][goal] <= measures(map_job(replace(job, objective=goal, strategy="random")))[goal]
-    assert results["latency"]["latency"] >= least_cycles(job, job.context)
+        assert results[goal][goal] <= measures(map_problem(replace(problem, objective=goal, strategy="random")))[goal]
+    assert results["latency"]["latency"] >= least_cycles(problem, problem.context)
 
 
 @pytest.mark.parametrize(
@@ -75,30 +75,34 @@ def test_each_objective_wins_its_own_measure_and_beats_the_baselines(name):
     ],
 )
 def test_large_models_pack_tightly(name, options, most):
-    job = job_for(name, wafers=None, **options)
-    mapping = map_job(job)
-    assert job.least_wafers <= mapping.wafers <= most
-    assert max(stage.end for stage in decode_program(mapping, 1, job.context).stages) <= 48 * 1024
+    problem = problem_for(name, wafers=None, **options)
+    mapping = map_problem(problem)
+    assert problem.least_wafers <= mapping.wafers <= most
+    assert max(stage.end for stage in decode_program(mapping, 1, problem.context).stages) <= 48 * 1024
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_the_fewest_wafers_map_and_one_fewer_do_not(seed):
-    job = random_job(random.Random(1000 + seed))
-    wafers = fewest_wafers(job)
+    problem = random_problem(random.Random(1000 + seed))
+    wafers = fewest_wafers(problem)
     if wafers is None:
         with pytest.raises(NoFit):
-            map_job(replace(job, wafers=None))
+            map_problem(replace(problem, wafers=None))
         return
-    assert map_job(replace(job, wafers=wafers)).wafers == map_job(replace(job, wafers=None)).wafers == wafers
+    assert (
+        map_problem(replace(problem, wafers=wafers)).wafers
+        == map_problem(replace(problem, wafers=None)).wafers
+        == wafers
+    )
     if wafers > 1:
-        assert not fits(replace(job, wafers=wafers - 1))
+        assert not fits(replace(problem, wafers=wafers - 1))
         with pytest.raises(NoFit):
-            map_job(replace(job, wafers=wafers - 1))
+            map_problem(replace(problem, wafers=wafers - 1))
 
 
 def test_a_region_is_kept_with_the_fewest_stages():
-    mapping = map_job(job_for("gpt2", region=(50, 40)))
-    layered = [stage for stage in mapping.stages if any(share.op.layer is not None for share in stage.shares)]
+    mapping = map_problem(problem_for("gpt2", region=(50, 40)))
+    layered = [stage for stage in mapping.stages if any(shard.op.layer is not None for shard in stage.shards)]
     assert {(stage.region.width, stage.region.height) for stage in layered} == {(50, 40)}
     # 170 MB of layers and 38 MB of cache need three such regions of 90 MB, and the two tables cannot both join them.
     assert len(layered) >= 3
@@ -106,33 +110,33 @@ def test_a_region_is_kept_with_the_fewest_stages():
 
 
 def test_layers_per_stage_keeps_layers_whole():
-    mapping = map_job(job_for("gpt2", layers_per_stage=5))
-    held = [sorted({share.op.layer for share in stage.shares} - {None}) for stage in mapping.stages]
+    mapping = map_problem(problem_for("gpt2", layers_per_stage=5))
+    held = [sorted({shard.op.layer for shard in stage.shards} - {None}) for stage in mapping.stages]
     assert [layers for layers in held if layers] == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9], [10, 11]]
 
 
 def test_neighbouring_stages_touch():
-    stages = map_job(job_for("gpt2", region=(251, 280), layers_per_stage=1)).stages
+    stages = map_problem(problem_for("gpt2", region=(251, 280), layers_per_stage=1)).stages
     for a, b in pairwise(stage.region for stage in stages):
         assert max(a.x - b.x - b.width, b.x - a.x - a.width, a.y - b.y - b.height, b.y - a.y - a.height) == 0
 
 
 def test_a_tied_table_is_stored_once_when_that_saves_cores():
-    mapping = map_job(job_for("gpt2", objective="cores"))
+    mapping = map_problem(problem_for("gpt2", objective="cores"))
     tables = [load for load in decode_program(mapping, 1, 1).loads if load.parts[0][0] == "embed.table"]
     assert len(mapping.stages) == len(tables) == 1
 
 
 def test_many_users_get_shorter_stages():
-    alone, crowd = (timed(map_job(job_for("llama-3.2-1b", batch=batch))) for batch in (1, 32))
+    alone, crowd = (timed(map_problem(problem_for("llama-3.2-1b", batch=batch))) for batch in (1, 32))
     assert max(crowd.cycles, 32 * max(crowd.stages)) < 32 * max(alone.stages) / 2
 
 
 def test_room_is_kept_for_a_microbatch_and_for_a_forced_product():
-    job = job_for("llama-3.2-1b", objective="cores", batch=8, layers_per_stage=4)
-    assert largest_microbatch(map_job(job), 1024, 8) < 8
-    assert largest_microbatch(map_job(replace(job, microbatch=8)), 1024, 8) == 8
-    assert prefill_phase(map_job(replace(job, product="meshgemm")), 1023).product == "meshgemm"
+    problem = problem_for("llama-3.2-1b", objective="cores", batch=8, layers_per_stage=4)
+    assert largest_microbatch(map_problem(problem), 1024, 8) < 8
+    assert largest_microbatch(map_problem(replace(problem, microbatch=8)), 1024, 8) == 8
+    assert prefill_phase(map_problem(replace(problem, product="meshgemm")), 1023).product == "meshgemm"
 
 
 @pytest.mark.parametrize(("family", "sram_bytes"), [("deepseek_v32", 1024), ("nemotron_h", 1500), ("qwen3_next", 512)])
@@ -140,22 +144,22 @@ def test_a_stateful_operator_split_over_wafers_keeps_its_budget(family, sram_byt
     recorded = json.loads((Path(__file__).parents[1] / "models" / "transformers_sizes.json").read_text())
     config = next(each["config"] for each in recorded if each["config"]["model_type"] == family)
     spec = load_model(config, overrides={"num_hidden_layers": 1}, dtype="int8").spec
-    mapping = map_job(Job(spec, mesh(3, 4, sram_bytes), 7, wafers=None))
-    assert any(isinstance(s.op, Mixer) and not s.first for stage in mapping.stages for s in stage.shares)
+    mapping = map_problem(MappingProblem(spec, mesh(3, 4, sram_bytes), 7, wafers=None))
+    assert any(isinstance(s.op, Mixer) and not s.first for stage in mapping.stages for s in stage.shards)
     assert max(stage.end for stage in decode_program(mapping, 1, 7).stages) <= sram_bytes
 
 
 def test_28_heads_on_8_columns_are_padded():
     config = {"model_type": "gpt2", "n_embd": 56, "n_head": 28, "n_layer": 1, "n_positions": 8, "vocab_size": 9}
-    job = Job(load_model(config).spec, mesh(8, 8), 8, region=(8, 8))
-    (cache,) = (b for b in decode_program(map_job(job), 1, 8).stages[0].addresses if b.use == "cache")
+    problem = MappingProblem(load_model(config).spec, mesh(8, 8), 8, region=(8, 8))
+    (cache,) = (b for b in decode_program(map_problem(problem), 1, 8).stages[0].addresses if b.use == "cache")
     assert cache.shape == (1, 1, 2, 4, 2)  # One sequence, a token a row, K and V, four heads a column, two features.
 
 
 def test_the_limits_of_context_and_batch_fit_and_a_little_more_does_not():
-    job = Job(load_model("toy").spec, mesh(8, 8), 256)
-    context, batch = longest_context(job, 10**6), largest_batch(job)
-    assert fits(replace(job, context=context))
-    assert not fits(replace(job, context=context + context // 40))
-    assert fits(replace(job, batch=batch))
-    assert not fits(replace(job, batch=batch + 1))
+    problem = MappingProblem(load_model("toy").spec, mesh(8, 8), 256)
+    context, batch = longest_context(problem, 10**6), largest_batch(problem)
+    assert fits(replace(problem, context=context))
+    assert not fits(replace(problem, context=context + context // 40))
+    assert fits(replace(problem, batch=batch))
+    assert not fits(replace(problem, batch=batch + 1))

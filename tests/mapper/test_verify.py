@@ -3,22 +3,24 @@
 from dataclasses import replace
 
 import pytest
-from small_jobs import mesh
+from small_problems import mesh
 
-from waferscale.mapper.lower import decode_program
-from waferscale.mapper.mapping import Job
-from waferscale.mapper.search import map_job
-from waferscale.mapper.verify import InvalidProgram, verify
+from waferscale.mapper.driver import map_problem
+from waferscale.mapper.lowering.lower import decode_program
+from waferscale.mapper.lowering.verify import InvalidProgram, verify
+from waferscale.mapper.problem import MappingProblem
 from waferscale.models.load import load_model
-from waferscale.wafer.operations import Linear
-from waferscale.wafer.program import Compute, Lines, Multicast, Reduce
+from waferscale.wafer.ir.operations import Linear
+from waferscale.wafer.ir.program import Compute, Group, Multicast, Reduce
 
 SPEC = load_model("toy").spec
 
 
 @pytest.fixture(scope="module")
 def program():
-    return decode_program(map_job(Job(SPEC, mesh(8, 8, code_reserve_bytes=64), 32, layers_per_stage=2)), 1, 32)
+    return decode_program(
+        map_problem(MappingProblem(SPEC, mesh(8, 8, code_reserve_bytes=64), 32, layers_per_stage=2)), 1, 32
+    )
 
 
 def with_stage(program, **changes):
@@ -58,7 +60,7 @@ FAULTS = {
         p, is_linear, lambda step: replace(step, operation=replace(step.operation, target=step.operation.source))
     ),
     "leaves its region": lambda p: with_first(
-        p, lambda s: isinstance(s, Reduce), lambda s: replace(s, lines=Lines("x", 9))
+        p, lambda s: isinstance(s, Reduce), lambda s: replace(s, group=Group("x", 9))
     ),
     "no copy of it": lambda p: with_first(p, lambda s: s.roots_of, lambda s: replace(s, roots_of=None)),
     "sends more than": lambda p: with_first(p, lambda s: isinstance(s, Multicast), lambda s: replace(s, front=99)),

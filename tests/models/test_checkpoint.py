@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from waferscale.common.errors import InputError
-from waferscale.models.checkpoint import open_checkpoint
-from waferscale.models.checkpoint_layout import parameters
+from waferscale.models.checkpoint.layout import parameters
+from waferscale.models.checkpoint.reader import open_checkpoint
 from waferscale.models.load import load_model
 
 CASES = recorded_cases()

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from waferscale.common.errors import InputError
 from waferscale.models import sizes
 from waferscale.models.catalog import CATALOG
-from waferscale.models.formats import FORMATS
 from waferscale.models.load import load_model
 from waferscale.models.ops import MLP, WeightFormat
+from waferscale.models.quantization.formats import FORMATS
 
 
 def quantised(scheme, name="qwen3-0.6b", **options):

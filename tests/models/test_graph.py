@@ -18,7 +18,7 @@ ONE_LAYER = {
 def test_a_layer_worked_by_hand():
     graph = operator_graph(load_model(ONE_LAYER).spec, context=7, kv_bytes=2, activation_bytes=4)
     name = {node: op.name.removeprefix("layers.0.") for node, op in graph.nodes(data="op")}
-    assert {(name[a], name[b]): (*edge["registers"], edge["bytes"]) for a, b, edge in graph.edges(data=True)} == {
+    assert {(name[a], name[b]): (*edge["activations"], edge["bytes"]) for a, b, edge in graph.edges(data=True)} == {
         ("embed", "attention_norm"): ("x", 32),
         ("embed", "attention"): ("x", 32),
         ("attention_norm", "attention"): ("h", 32),

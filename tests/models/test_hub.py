@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants, errors
 
 from waferscale.common.errors import InputError
-from waferscale.models.hub import fetch_checkpoint, fetch_config, fetch_tokenizer
+from waferscale.models.checkpoint.hub import fetch_checkpoint, fetch_config, fetch_tokenizer
 
 REPO = "someone/tiny"
 COMMIT = "ab" * 20

@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from waferscale.common.errors import InputError
-from waferscale.models import hub, sizes
+from waferscale.models import sizes
 from waferscale.models.catalog import CATALOG, builtin_names
+from waferscale.models.checkpoint import hub
 from waferscale.models.load import load_model
 from waferscale.models.ops import Attention, Experts
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hf_checkpoints import TOKEN_IDS, recorded_cases, write_checkpoint
 
-from waferscale.models.checkpoint_layout import parameters
+from waferscale.models.checkpoint.layout import parameters
 from waferscale.models.load import load_model
 from waferscale.models.random_weights import RandomWeights
 from waferscale.models.reference import logits

@@ -5,8 +5,8 @@ import pytest
 from hf_checkpoints import POSITIONS, TOKEN_IDS, recorded_cases, seeded_tensors, write_checkpoint
 
 from waferscale.common.errors import InputError
-from waferscale.models.checkpoint import open_checkpoint
-from waferscale.models.checkpoint_layout import LAYOUTS
+from waferscale.models.checkpoint.layout import LAYOUTS
+from waferscale.models.checkpoint.reader import open_checkpoint
 from waferscale.models.load import load_model
 from waferscale.models.random_weights import RandomWeights
 from waferscale.models.reference import logits

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from waferscale.common.errors import InputError
-from waferscale.models.tokenizer import TextStream, load_tokenizer
+from waferscale.models.checkpoint.tokenizer import TextStream, load_tokenizer
 
 TOY = Path(__file__).parents[2] / "models" / "toy"
 END = "<|endoftext|>"
@@ -102,7 +102,7 @@ def test_a_bad_template_is_refused(template, message, tmp_path):
 
 
 def test_a_template_that_never_ends_is_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr("waferscale.models.tokenizer._TEMPLATE_SECONDS", 0.5)
+    monkeypatch.setattr("waferscale.models.checkpoint.tokenizer._TEMPLATE_SECONDS", 0.5)
     template = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
     with pytest.raises(InputError, match=r"more than 0\.5 seconds"):
         tokenizer_with(tmp_path, tokenizer_config={"chat_template": template}).chat("Hello")

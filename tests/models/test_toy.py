@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from waferscale.models.checkpoint import open_checkpoint
+from waferscale.models.checkpoint.reader import open_checkpoint
+from waferscale.models.checkpoint.tokenizer import load_tokenizer
 from waferscale.models.load import load_model
 from waferscale.models.reference import logits
-from waferscale.models.tokenizer import load_tokenizer
 
 ROOT = Path(__file__).parents[2]
 TOY = ROOT / "models" / "toy"

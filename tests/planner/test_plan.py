@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from waferscale import DoesNotFit, InputError, largest_models, map_model, plan
-from waferscale.api.offers import read_offer
-from waferscale.planner.search import Fleet, share
+from waferscale.api.deployments import read_deployment
+from waferscale.planner.search import Replicas, share
 from waferscale.planner.speculation import tokens_per_round
 
 SMALL = {"hw": "wse3", "mesh": "4x4"}
@@ -40,10 +40,10 @@ def test_memory_adds_up_and_agrees_with_map():
 def test_the_room_that_is_reported_is_there_and_no_more():
     fixed = {**SMALL, "devices": 3}
     answer = plan("toy", **fixed, batch=20, context=64)
-    platform = read_offer("toy", fixed).platform
+    platform = read_deployment("toy", fixed).platform
 
     def fits(batch, context):
-        return platform.fits(read_offer("toy", {**fixed, "batch": batch, "context": context}).workload, 3)
+        return platform.fits(read_deployment("toy", {**fixed, "batch": batch, "context": context}).workload, 3)
 
     assert fits(answer.most_users, 64) and not fits(answer.most_users * 103 // 100 + 1, 64)
     assert fits(20, answer.longest_context) and not fits(20, answer.longest_context * 103 // 100 + 1)
@@ -52,8 +52,8 @@ def test_the_room_that_is_reported_is_there_and_no_more():
 @pytest.mark.parametrize("users", [2, 24])
 def test_the_faster_objective_is_chosen(users):
     def speed(**more):
-        offer = read_offer("toy", {"hw": "wse3", "mesh": "12x12", "batch": users, "context": 64, **more})
-        return offer.platform.serve(offer.workload, 1).speed.tokens_per_s
+        deployment = read_deployment("toy", {"hw": "wse3", "mesh": "12x12", "batch": users, "context": 64, **more})
+        return deployment.platform.serve(deployment.workload, 1).speed.tokens_per_s
 
     assert speed() == max(speed(objective="latency"), speed(objective="throughput"))
 
@@ -77,8 +77,8 @@ def test_more_context_or_users_never_need_fewer_devices(model, options, examples
     @given(st.integers(1, 40), st.integers(2, 500), st.integers(0, 20), st.integers(0, 300))
     def check(users, context, more_users, more_context):
         def fewest(batch, tokens):
-            offer = read_offer(model, {**options, "batch": batch, "context": scale * tokens})
-            return offer.platform.fewest(offer.workload) or math.inf
+            deployment = read_deployment(model, {**options, "batch": batch, "context": scale * tokens})
+            return deployment.platform.fewest(deployment.workload) or math.inf
 
         assert fewest(users, context) <= fewest(users + more_users, context + more_context)
 
@@ -150,11 +150,12 @@ def test_a_good_draft_helps_a_bad_one_hurts_and_both_are_paid_for():
 
 @pytest.mark.parametrize("speed", [10, 35, 60, 85])
 def test_the_cheapest_set_up_is_that_of_a_search_of_everything(speed):
-    offer = read_offer("llama-3.1-70b", {"hw": "h100", "batch": 40})
+    deployment = read_deployment("llama-3.1-70b", {"hw": "h100", "batch": 40})
     fleets = [
-        Fleet(offer.platform.serve(load, devices), replicas)
+        Replicas(deployment.platform.serve(load, devices), replicas)
         for devices, replicas in itertools.product((2, 3, 4, 8), range(1, 41))
-        if offer.platform.fits(load := share(offer.workload, replicas), devices) and (devices != 3 or replicas == 1)
+        if deployment.platform.fits(load := share(deployment.workload, replicas), devices)
+        and (devices != 3 or replicas == 1)
     ]
     least = min(fleet.devices for fleet in fleets if fleet.service.speed.tokens_per_s >= speed)
     answer = plan(**LARGE, batch=40, min_speed=speed)
@@ -186,8 +187,8 @@ def test_the_largest_model_fits_and_a_larger_one_does_not(options):
     (ceiling,) = largest_models(**options, dtype="fp16").ceilings
 
     def fits(model):
-        offer = read_offer(model, {**options, "dtype": "fp16"})
-        return offer.platform.fits(offer.workload, 1)
+        deployment = read_deployment(model, {**options, "dtype": "fp16"})
+        return deployment.platform.fits(deployment.workload, 1)
 
     assert fits(ceiling.model) and not fits(f"dense-{1.05 * ceiling.params / 1e6:.0f}m")
     assert all(map(fits, ceiling.builtins)) and "toy" in ceiling.builtins and "mixtral-8x7b" not in ceiling.builtins

@@ -11,9 +11,9 @@ import pytest
 from PIL import Image, ImageColor
 
 import waferscale
-from waferscale.api.scene.floor import floor_plan, pooled_link_bytes
 from waferscale.report import palette
-from waferscale.wafer.traffic import link_bytes
+from waferscale.report.scene.floor import floor_plan, pooled_link_bytes
+from waferscale.wafer.analysis.traffic import link_bytes
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from fabric_helpers import MESH
 
-from waferscale.wafer.collectives import ALGORITHMS, multicast_cycles, reduce_colors, reduce_cycles, root, sends
+from waferscale.wafer.ir.collectives import ALGORITHMS, multicast_cycles, reduce_colors, reduce_cycles, root, sends
 
 pytestmark = pytest.mark.parametrize("algorithm", ALGORITHMS)
 

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from waferscale.common.errors import InputError
-from waferscale.wafer.defects import repair
-from waferscale.wafer.hardware_file import load_hardware
+from waferscale.wafer.hardware.defects import repair
+from waferscale.wafer.hardware.file import load_hardware
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 TEACH = load_hardware("teach")  # 8 x 8, with one spare row

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from executor_helpers import AT, COLUMNS, HARDWARE, ROWS, Bench, close
 
-from waferscale.wafer import collectives
-from waferscale.wafer import operations as op
-from waferscale.wafer.memory import Spread, Tile
-from waferscale.wafer.program import (
+from waferscale.wafer.ir import collectives
+from waferscale.wafer.ir import operations as op
+from waferscale.wafer.ir.memory import Tile, TokenSharding
+from waferscale.wafer.ir.program import (
     Compute,
-    Deal,
+    DistributedGemm,
+    Group,
     HostRead,
     HostWrite,
-    Lines,
-    MeshProduct,
+    KVScatter,
     Multicast,
     Reduce,
     Region,
@@ -43,7 +43,7 @@ def line_bench(axis, transposed):
 def test_reduce_rounds_at_each_receiver(algorithm, axis, transposed):
     bench, place = line_bench(axis, transposed)
     buffer, values = bench.random(1, 3, dtype="fp16")
-    moved = bench.run(Reduce(buffer=buffer, lines=Lines(axis, 5, 2), algorithm=algorithm, **AT)).moved()
+    moved = bench.run(Reduce(buffer=buffer, group=Group(axis, 5, 2), algorithm=algorithm, **AT)).moved()
     expected = values.astype(np.float16)
     by_core = expected.swapaxes(0, 1) if axis == "x" else expected
     sends = [pair + first for first in (0, 5) for pair in collectives.sends(algorithm, 5)]
@@ -60,8 +60,8 @@ def test_reduce_rounds_at_each_receiver(algorithm, axis, transposed):
 def test_max_then_multicast(axis):
     bench, place = line_bench(axis, False)
     buffer, values = bench.random(2, 3)
-    multicast = Multicast(buffer=buffer, lines=Lines(axis, 10), **AT)
-    bench.run(Reduce(buffer=buffer, lines=Lines(axis, 10), algorithm="tree", combine="max", **AT), multicast)
+    multicast = Multicast(buffer=buffer, group=Group(axis, 10), **AT)
+    bench.run(Reduce(buffer=buffer, group=Group(axis, 10), algorithm="tree", combine="max", **AT), multicast)
     got, values = (np.moveaxis(v, int(axis == "x"), 0) for v in (bench[buffer], values))
     close(got[:10], values[:10].max(axis=0))
     close(got[10], values[10])
@@ -71,11 +71,11 @@ def test_max_then_multicast(axis):
     assert moved.bytes == 9 * 24
 
 
-@pytest.mark.parametrize(("axis", "roots_of"), [("x", Lines("y", 9)), ("y", Lines("x", 9)), ("y", Lines("x", 3, 3))])
+@pytest.mark.parametrize(("axis", "roots_of"), [("x", Group("y", 9)), ("y", Group("x", 9)), ("y", Group("x", 3, 3))])
 def test_a_collective_across_roots_leaves_the_other_lines_alone(axis, roots_of):
     bench, place = line_bench(axis, False)
     buffer, values = bench.random(2, 3)
-    where = {"buffer": buffer, "lines": Lines(axis, 11), "roots_of": roots_of, **AT}
+    where = {"buffer": buffer, "group": Group(axis, 11), "roots_of": roots_of, **AT}
     moved = bench.run(Reduce(algorithm="star", **where), Multicast(**where)).moved()
     got, expected = (np.moveaxis(v, int(axis == "y"), 0) for v in (bench[buffer], values))
     lines = [4] if roots_of.runs == 1 else [1, 4, 7]
@@ -90,9 +90,9 @@ def test_a_collective_across_roots_leaves_the_other_lines_alone(axis, roots_of):
 def test_roots_compute_and_multicast_the_front_of_each_row(axis):
     bench, _ = line_bench(axis, False)
     buffer, values = bench.random(2, 6)
-    lines = Lines(axis, 11)
+    lines = Group(axis, 11)
     activate = Compute(operation=op.Activate(buffer, "relu", gated=True), roots_of=lines, **AT)
-    moved = bench.run(activate, Multicast(buffer=buffer, lines=lines, front=3, **AT)).moved()
+    moved = bench.run(activate, Multicast(buffer=buffer, group=lines, front=3, **AT)).moved()
     got, values = (np.moveaxis(v, int(axis == "x"), 0) for v in (bench[buffer], values))
     close(got[..., :3], values[5, ..., :3] * np.maximum(values[5, ..., 3:], 0))
     close(got[..., 3:], values[..., 3:])
@@ -101,7 +101,7 @@ def test_roots_compute_and_multicast_the_front_of_each_row(axis):
 
 def test_a_run_of_one_core_moves_nothing():
     bench = Bench()
-    where = {"buffer": bench.buffer(1, 3), "lines": Lines("x", 1, COLUMNS), **AT}
+    where = {"buffer": bench.buffer(1, 3), "group": Group("x", 1, COLUMNS), **AT}
     moved = bench.run(Reduce(algorithm="chain", **where), Multicast(**where)).moved()
     assert moved.bytes == moved.byte_hops == 0
 
@@ -112,7 +112,7 @@ def test_the_host_reads_the_token_that_the_cores_chose():
     record = bench.buffer(2, 7)
     outcome = bench.run(
         op.TopK(logits, record, 3, 0, 42),
-        Reduce(buffer=record, lines=Lines("x", COLUMNS), combine="topk", algorithm="two-phase", **AT),
+        Reduce(buffer=record, group=Group("x", COLUMNS), combine="topk", algorithm="two-phase", **AT),
         HostRead(source=logits, what="logits", stop=42, **AT),
         HostRead(source=record, what="token", **AT),
         positions=[0, 1],
@@ -128,7 +128,7 @@ def test_the_host_reads_the_token_that_the_cores_chose():
 
 def test_the_host_writes_each_rows_own_ids():
     bench = Bench()
-    target = bench.buffer(4, 1, dtype="int32", values=0, spread=Spread("y", ROWS, 4, 2))
+    target = bench.buffer(4, 1, dtype="int32", values=0, token_sharding=TokenSharding("y", ROWS, 4, 2))
     bench.run(HostWrite(target=target, what="positions", offset=2, **AT), positions=range(10, 17))
     assert bench[target][:, 5, :2, 0].tolist() == [[12, 13], [14, 15], [16, 17]]
     assert bench[target][2, 5, 2:, 0].tolist() == [18, -1]
@@ -147,13 +147,13 @@ def slots_of(spread):
 def test_mesh_product(algorithm, rows, run, runs, axis):
     bench = Bench(Region(0, 0, 0, 11, rows))
     blocks = max(rows, run)
-    along_x, along_y = Spread("x", run, blocks, 2), Spread("y", rows, blocks, 2)
+    along_x, along_y = TokenSharding("x", run, blocks, 2), TokenSharding("y", rows, blocks, 2)
     ins, outs = (along_x, along_y) if axis == "x" else (along_y, along_x)
-    (source, x), (weights, w) = bench.random(ins.slots, 6, spread=ins), bench.random(1, 3, 4)
-    target = bench.buffer(outs.slots, 3, spread=outs)
+    (source, x), (weights, w) = bench.random(ins.slots, 6, token_sharding=ins), bench.random(1, 3, 4)
+    target = bench.buffer(outs.slots, 3, token_sharding=outs)
     moving = {"moving_source": bench.buffer(ins.slots + 2, 4), "moving_target": bench.buffer(outs.slots + 2, 3)}
     product = op.Linear(source, Tile(weights), None, target, outs.axis)
-    bench.run(MeshProduct(operation=product, algorithm=algorithm, runs=runs, **moving, **AT))
+    bench.run(DistributedGemm(operation=product, algorithm=algorithm, runs=runs, **moving, **AT))
     for first in range(0, run * runs, run):
         own = (v[:, first : first + run] for v in (x[..., :4], w[:, :, 0], bench[target]))
         # [core along the source's axis, core along the target's axis, ...]
@@ -167,19 +167,19 @@ def test_mesh_product(algorithm, rows, run, runs, axis):
 def test_mesh_product_traffic_on_two_by_two(algorithm, messages):
     """Rings: one row and one column swap their two blocks, and each core sends two blocks in each of two rounds."""
     bench = Bench(Region(0, 0, 0, 2, 2))
-    source, target = (bench.buffer(1, 1, spread=Spread(axis, 2, 2, 1)) for axis in "xy")
+    source, target = (bench.buffer(1, 1, token_sharding=TokenSharding(axis, 2, 2, 1)) for axis in "xy")
     product = op.Linear(source, Tile(bench.buffer(1, 1, 1)), None, target, "y")
     moving = {"moving_source": bench.buffer(2, 1), "moving_target": bench.buffer(2, 1)}
-    moved = bench.run(MeshProduct(operation=product, algorithm=algorithm, **moving, **AT)).moved()
+    moved = bench.run(DistributedGemm(operation=product, algorithm=algorithm, **moving, **AT)).moved()
     assert moved.bytes == moved.byte_hops == 4 * messages
 
 
 def test_deal_brings_each_token_to_the_row_that_caches_it():
     bench = Bench()
-    spread = Spread("y", ROWS, 4, 2)
-    source, x = bench.random(spread.slots, 5, spread=spread)
+    spread = TokenSharding("y", ROWS, 4, 2)
+    source, x = bench.random(spread.slots, 5, token_sharding=spread)
     target = bench.buffer(3, 3)
-    moved = bench.run(Deal(source=source, offset=2, target=target, **AT), positions=range(4, 11)).moved()
+    moved = bench.run(KVScatter(source=source, offset=2, target=target, **AT), positions=range(4, 11)).moved()
     for token, (home, slot) in enumerate(np.transpose(slots_of(spread))[:7]):
         close(bench[target][(4 + token) % ROWS, :, token // ROWS], x[home, :, slot, 2:])
     assert (moved.bytes, moved.byte_hops) == (7 * COLUMNS * 12, 7 * COLUMNS * 12 * (ROWS - 1))
@@ -187,8 +187,8 @@ def test_deal_brings_each_token_to_the_row_that_caches_it():
 
 def transferred(there):
     bench = Bench(Region(0, 1, 0, 2, 2), there)
-    register = np.arange(1.0, 7).reshape(2, 1, 1, 3)
-    source, target = bench.buffer(1, 3, values=register), bench.buffer(1, 2, stage=1)
+    activation = np.arange(1.0, 7).reshape(2, 1, 1, 3)
+    source, target = bench.buffer(1, 3, values=activation), bench.buffer(1, 2, stage=1)
     moved = bench.run(Transfer(source=source, target=target, features=5, **AT)).moved()
     close(bench[target], np.array([1, 2, 3, 4, 5, 0]).reshape(3, 1, 1, 2))
     assert moved.bytes == 20
@@ -207,7 +207,7 @@ def test_a_transfer_from_the_roots_arrives_on_a_diagonal():
     bench = Bench(Region(0, 0, 0, 3, 2), Region(0, 0, 2, 6, 2))
     source, values = bench.random(1, 2)
     target = bench.buffer(1, 2, stage=1)
-    step = Transfer(source=source, target=target, features=4, diagonal=True, roots_of=Lines("x", 3), **AT)
+    step = Transfer(source=source, target=target, features=4, diagonal=True, roots_of=Group("x", 3), **AT)
     moved = bench.run(step).moved()
     close(bench[target], values[:, 1:2])
     routes = [(8, (1, row), (2 + row, 2 + row)) for row in (0, 1)]

@@ -5,16 +5,16 @@ import pytest
 from fabric_helpers import MESH
 from rich.console import Console
 
-from waferscale.mapper.lower import decode_program
-from waferscale.mapper.mapping import Job, Mapping, Placed, Share
+from waferscale.mapper.lowering.lower import decode_program
+from waferscale.mapper.problem import Mapping, MappingProblem, PlacedStage, Shard
 from waferscale.models.load import load_model
 from waferscale.report.fabric import render_replay
-from waferscale.wafer.collectives import ALGORITHMS
+from waferscale.wafer.analysis.routes import route_of
+from waferscale.wafer.analysis.timing import time_pass
 from waferscale.wafer.fabric import replay as replay_module
 from waferscale.wafer.fabric.replay import replay
-from waferscale.wafer.program import Region, Transfer
-from waferscale.wafer.routes import journey
-from waferscale.wafer.timing import time_pass
+from waferscale.wafer.ir.collectives import ALGORITHMS
+from waferscale.wafer.ir.program import Region, Transfer
 
 WAFER = replace(MESH, width=64, height=64, sram_bytes=2**20, reduce_cycles=500)
 SIZES = {"hidden_size": 96, "intermediate_size": 200, "num_hidden_layers": 3, "vocab_size": 300}
@@ -28,9 +28,9 @@ SCATTERED = [Region(0, 0, 0, 13, 9), Region(0, 2, 9, 8, 17, transposed=True), Re
 def program(config, regions, tokens=1, **options):
     """The operators in equal runs, one to each region."""
     spec = load_model(config).spec
-    runs = np.array_split([Share.whole(index, op) for index, op in enumerate(spec.ops)], len(regions))
-    stages = tuple(Placed("", region, tuple(run)) for region, run in zip(regions, runs, strict=True))
-    return decode_program(Mapping(Job(spec, WAFER, 64, tokens, wafers=2, **options), stages), tokens, 64)
+    runs = np.array_split([Shard.whole(index, op) for index, op in enumerate(spec.ops)], len(regions))
+    stages = tuple(PlacedStage("", region, tuple(run)) for region, run in zip(regions, runs, strict=True))
+    return decode_program(Mapping(MappingProblem(spec, WAFER, 64, tokens, wafers=2, **options), stages), tokens, 64)
 
 
 @pytest.mark.parametrize("algorithm", [None, *ALGORITHMS])
@@ -49,7 +49,7 @@ def test_a_decode_steps_communication_agrees_with_the_cycle_model(config, region
 def test_transfers_cross_as_many_links_as_the_analysis_counts(regions):
     decode = program(LLAMA, regions)
     transfers = tuple(step for step in decode.steps if isinstance(step, Transfer) and step.stage == 0)
-    counted = sum(journey(step, *regions[:2], 1, WAFER).legs[0].wavelet_hops for step in transfers)
+    counted = sum(route_of(step, *regions[:2], 1, WAFER).legs[0].wavelet_hops for step in transfers)
     assert replay(replace(decode, steps=transfers)).wavelet_hops == counted > 0
 
 

@@ -6,10 +6,10 @@ import pytest
 from fabric_helpers import MESH
 
 from waferscale.common.errors import InputError
-from waferscale.wafer.collectives import ALGORITHMS, root, sends
 from waferscale.wafer.fabric import lines, streams
 from waferscale.wafer.fabric.lines import run_collective
 from waferscale.wafer.fabric.streams import Streams, simulate
+from waferscale.wafer.ir.collectives import ALGORITHMS, root, sends
 
 
 def used(links):
@@ -99,11 +99,11 @@ def test_pausing_the_kernel_changes_nothing(monkeypatch):
     whole = run_collective(MESH, "tree", 9, multicast=True)
     monkeypatch.setattr(streams, "MOVES_A_CALL", 1)
     monkeypatch.setattr(lines, "BAND_CORES", 24)
-    shares = []
-    assert run_collective(MESH, "tree", 9, multicast=True, progress=shares.append) == whole
-    assert len(shares) > 100
-    assert shares == sorted(shares)
-    assert shares[-1] == 1
+    shards = []
+    assert run_collective(MESH, "tree", 9, multicast=True, progress=shards.append) == whole
+    assert len(shards) > 100
+    assert shards == sorted(shards)
+    assert shards[-1] == 1
 
 
 @pytest.mark.parametrize(

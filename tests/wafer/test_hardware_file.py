@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from waferscale.common.errors import InputError
-from waferscale.wafer.hardware_file import load_hardware, override, preset_names
+from waferscale.wafer.hardware.file import load_hardware, override, preset_names
 
 FITTED = ("vector_cycles", "loop_cycles", "reduce_cycles", "shift_cycles")
 HEAD = 'format = 1\nbase = "wse3"\n'
@@ -129,5 +129,7 @@ def test_any_file_gives_usable_hardware_or_our_error(tmp_path_factory, table):
 
 
 def test_loading_hardware_does_not_import_numpy():
-    code = "import sys, waferscale.wafer.defects, waferscale.wafer.hardware_file as h; h.load_hardware('teach');"
+    code = (
+        "import sys, waferscale.wafer.hardware.defects, waferscale.wafer.hardware.file as h; h.load_hardware('teach');"
+    )
     assert subprocess.run([sys.executable, "-c", code + "sys.exit('numpy' in sys.modules)"]).returncode == 0

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from executor_helpers import AT, COLUMNS, ROWS, Bench, close
 
-from waferscale.wafer import operations as op
-from waferscale.wafer.memory import Spread, Tile
-from waferscale.wafer.program import Compute
+from waferscale.wafer.ir import operations as op
+from waferscale.wafer.ir.memory import Tile, TokenSharding
+from waferscale.wafer.ir.program import Compute
 
 FLOATS = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp8": ml_dtypes.float8_e4m3fn}
 FIRST_ROW = (np.arange(ROWS) == 0)[:, None, None, None]
@@ -167,14 +167,14 @@ def test_activations(function):
     close(bench[buffer][..., : len(gate)], ACTIVATIONS[function](gate.astype(np.float64), up), 6e-7)
 
 
-@pytest.mark.parametrize("spread", [None, Spread("y", ROWS, 4, 2)])
+@pytest.mark.parametrize("spread", [None, TokenSharding("y", ROWS, 4, 2)])
 def test_rope_is_accurate_at_late_positions(spread):
     bench = Bench()
     positions = np.arange(131_000, 131_008)
     token = np.array([[0, 1], [2, 3], [4, 5]]) if spread else np.tile([0, 1], (ROWS, 1))
-    buffer, x = bench.random(spread.slots if spread else 8, 14, spread=spread)
+    buffer, x = bench.random(spread.slots if spread else 8, 14, token_sharding=spread)
     f = bench.rng.random((ROWS, COLUMNS, 1, 3, 1)).astype(np.float32)
-    bench.run(op.Rotate(buffer, Tile(bench.buffer(1, 3, 1, values=f)), heads=2, scale=1.25), positions=positions)
+    bench.run(op.ApplyRope(buffer, Tile(bench.buffer(1, 3, 1, values=f)), heads=2, scale=1.25), positions=positions)
     angle = (positions[token].astype(np.float32)[:, None, :, None] * f[..., 0]).astype(np.float64)
     pairs = x[:, :, :2, :12].reshape(ROWS, COLUMNS, 2, 2, 2, 3)
     turned = (pairs[..., 0, :] + 1j * pairs[..., 1, :]) * 1.25 * np.exp(1j * angle)[:, :, :, None]
@@ -186,7 +186,7 @@ def test_append_keeps_the_cache_level_and_wraps():
     bench = Bench()
     source, x = bench.random(2, 9)
     cache = bench.buffer(2, 2, 2, 1, 4, values=0, use="cache")
-    bench.run(op.Append(source, 1, cache, dealt=False), positions=[4, 8], sequences=[1, 0])
+    bench.run(op.KVUpdate(source, 1, cache, scattered=False), positions=[4, 8], sequences=[1, 0])
     expected = np.zeros((ROWS, COLUMNS, 2, 2, 8))
     expected[1, :, 1, 1], expected[2, :, 0, 0] = x[1, :, 0, 1:], x[2, :, 1, 1:]
     close(bench[cache].reshape(expected.shape), expected)

@@ -13,11 +13,11 @@ import pytest
 from executor_helpers import AT, COLUMNS, ROWS, Bench, close
 
 from waferscale.common.errors import InputError
-from waferscale.wafer import operations as op
 from waferscale.wafer.executor import Machine, host_bytes
-from waferscale.wafer.kernels.crew import Crew
-from waferscale.wafer.memory import Even, Load, Tile
-from waferscale.wafer.program import Lines, Multicast, Reduce, Region
+from waferscale.wafer.ir import operations as op
+from waferscale.wafer.ir.memory import Even, Load, Tile
+from waferscale.wafer.ir.program import Group, Multicast, Reduce, Region
+from waferscale.wafer.kernels.throttle import ThreadThrottle
 
 MATRIX = np.random.default_rng(1).standard_normal((20, 22)).astype(np.float32)
 
@@ -162,7 +162,7 @@ def test_buffers_that_overlap_on_a_core_overlap_on_the_host():
 )
 def test_refuses_tokens_that_the_program_has_no_room_for(sequences, positions, message):
     bench = Bench()
-    program = bench.program(op.Append(bench.buffer(1, 2), 0, bench.buffer(2, 3, 2, 1, 1, use="cache"), False), span=8)
+    program = bench.program(op.KVUpdate(bench.buffer(1, 2), 0, bench.buffer(2, 3, 2, 1, 1, use="cache"), False), span=8)
     with pytest.raises(ValueError, match=message):
         Machine(program).run(program, [0], sequences, positions)
 
@@ -173,7 +173,7 @@ def test_refuses_steps_that_would_overrun():
     with pytest.raises(ValueError, match="do not agree"):
         bench.run(op.Add(buffer, bench.buffer(1, 3)))
     with pytest.raises(ValueError, match="leave its rectangle"):
-        bench.run(Multicast(buffer=buffer, lines=Lines("x", 6, 2), **AT))
+        bench.run(Multicast(buffer=buffer, group=Group("x", 6, 2), **AT))
 
 
 def test_results_do_not_depend_on_the_threads():
@@ -181,8 +181,8 @@ def test_results_do_not_depend_on_the_threads():
         numba.set_num_threads(threads)
         bench = Bench()
         (source, _), (weights, _), target = bench.random(16, 90), bench.random(1, 90, 90), bench.buffer(16, 90)
-        lines = Lines("x", COLUMNS), Lines("y", ROWS)
-        reduces = [Reduce(buffer=target, lines=each, algorithm="tree", **AT) for each in lines]
+        lines = Group("x", COLUMNS), Group("y", ROWS)
+        reduces = [Reduce(buffer=target, group=each, algorithm="tree", **AT) for each in lines]
         bench.run(op.Linear(source, Tile(weights), None, target, "y"), *reduces)
         return bench[target]
 
@@ -190,13 +190,13 @@ def test_results_do_not_depend_on_the_threads():
 
 
 def test_threads_that_get_too_little_time_stand_down_for_a_while():
-    crew = Crew()
-    crew.record(8, seconds=1, cpu_seconds=7)
-    assert crew.size(8) == 8
-    crew.record(8, seconds=1, cpu_seconds=3)
-    assert (crew.size(8), crew.size(2)) == (3, 2)
-    crew.record(3, seconds=5, cpu_seconds=15)
-    assert crew.size(8) == 8
+    throttle = ThreadThrottle()
+    throttle.record(8, seconds=1, cpu_seconds=7)
+    assert throttle.size(8) == 8
+    throttle.record(8, seconds=1, cpu_seconds=3)
+    assert (throttle.size(8), throttle.size(2)) == (3, 2)
+    throttle.record(3, seconds=5, cpu_seconds=15)
+    assert throttle.size(8) == 8
 
 
 def python(script, **variables):

@@ -5,15 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from waferscale.wafer.colors import count_colors
-from waferscale.wafer.hardware import Hardware
-from waferscale.wafer.memory import BITS, Buffer, Spread, Tile
-from waferscale.wafer.operations import Add, ExpertUp, Linear, Routing
-from waferscale.wafer.program import (
+from waferscale.wafer.analysis.colors import count_colors
+from waferscale.wafer.analysis.timing import FASTEST, Cost, fastest_reduce, step_cost, time_pass, transfer_cost
+from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir.memory import BITS, Buffer, Tile, TokenSharding
+from waferscale.wafer.ir.operations import Add, ExpertUp, Linear, Routing
+from waferscale.wafer.ir.program import (
     Compute,
+    DistributedGemm,
+    Group,
     HostRead,
-    Lines,
-    MeshProduct,
     Multicast,
     Origin,
     Program,
@@ -22,7 +23,6 @@ from waferscale.wafer.program import (
     Stage,
     Transfer,
 )
-from waferscale.wafer.timing import FASTEST, Cost, fastest_reduce, step_cost, time_pass, transfer_cost
 
 IDEAL = Hardware(
     name="test",
@@ -42,8 +42,8 @@ REAL = replace(IDEAL, vector_cycles=3, loop_cycles=1, reduce_cycles=100, shift_c
 AT = {"origin": Origin("test", "test", 0), "stage": 0}
 
 
-def buffer(*shape, dtype="fp32", stage=0, spread=None):
-    return Buffer("b", stage, "buffers", dtype, BITS[dtype], shape, spread)
+def buffer(*shape, dtype="fp32", stage=0, token_sharding=None):
+    return Buffer("b", stage, "buffers", dtype, BITS[dtype], shape, token_sharding)
 
 
 def linear(tokens=1, inputs=6, outputs=8, weights="fp16", sums="fp32"):
@@ -52,15 +52,17 @@ def linear(tokens=1, inputs=6, outputs=8, weights="fp16", sums="fp32"):
 
 
 def reduce(algorithm, cores, size):
-    return Reduce(**AT, buffer=buffer(1, size), lines=Lines("x", cores), algorithm=algorithm)
+    return Reduce(**AT, buffer=buffer(1, size), group=Group("x", cores), algorithm=algorithm)
 
 
 def product(algorithm, side):
     """Blocks of 2 tokens, and a 5 x 3 tile of fp32 weights."""
-    source, target = (buffer(2, width, spread=Spread(axis, side, side, 2)) for axis, width in (("x", 3), ("y", 5)))
+    source, target = (
+        buffer(2, width, token_sharding=TokenSharding(axis, side, side, 2)) for axis, width in (("x", 3), ("y", 5))
+    )
     operation = Linear(source, Tile(buffer(1, 5, 3)), None, target, "y")
     moving = {"moving_source": buffer(4, 3), "moving_target": buffer(4, 5)}
-    return MeshProduct(**AT, operation=operation, algorithm=algorithm, **moving)
+    return DistributedGemm(**AT, operation=operation, algorithm=algorithm, **moving)
 
 
 def transfer():
@@ -101,7 +103,7 @@ def test_a_chain_reduce():
 
 
 def test_a_multicast_runs_from_the_middle():
-    step = Multicast(**AT, buffer=buffer(1, 7, dtype="fp16"), lines=Lines("y", 5))
+    step = Multicast(**AT, buffer=buffer(1, 7, dtype="fp16"), group=Group("y", 5))
     assert step_cost(step, 1, REAL) == Cost(hops=2 + 5, serialisation=3)
 
 
@@ -191,7 +193,7 @@ def test_a_routed_step_is_paid_only_when_an_expert_is_hit():
 
 def test_colors_at_once_and_for_good():
     chain, star = reduce("chain", 9, 1), reduce("star", 9, 1)
-    steps = chain, chain, star, Multicast(**AT, buffer=chain.buffer, lines=chain.lines)
+    steps = chain, chain, star, Multicast(**AT, buffer=chain.buffer, group=chain.group)
     colors = count_colors(program(steps, Region(0, 0, 0, 9, 1)))
     assert (colors.at_once, colors.static, colors.limit) == (8, 2 + 8 + 1, 24)
 

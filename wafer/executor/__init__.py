@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from waferscale.wafer.executor.ledger import Moved
+from waferscale.wafer.executor.counters import Moved
 from waferscale.wafer.executor.sram import host_bytes
 
 if TYPE_CHECKING:

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from waferscale.wafer.executor.sram import Sram, strips
+from waferscale.wafer.executor.sram import Sram, panels
+from waferscale.wafer.ir.memory import Buffer, Ints, Tile
+from waferscale.wafer.ir.program import Group
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import Kernel
 from waferscale.wafer.kernels.interpreter import BACK, HEADER, ROUNDS, TASK, WORK, interpret
 from waferscale.wafer.kernels.tiles import Matrix
 from waferscale.wafer.kernels.views import ABSENT, DTYPES
-from waferscale.wafer.memory import Buffer, Ints, Tile
-from waferscale.wafer.program import Lines
 
 Argument: TypeAlias = Buffer | tuple[int, ...] | int | float | None
 
@@ -24,7 +24,7 @@ class Units(NamedTuple):
     total: int
     kind: object = None
     rows: range = range(1)
-    """The rows of a strip that the kernel runs on."""
+    """The rows of a panel that the kernel runs on."""
     only: int = 0
     """If not zero, the address of a table that says which units take part."""
 
@@ -33,7 +33,7 @@ ALONE = Units(1)
 
 
 def view_of(array: NDArray[Any], dtype: str) -> tuple[int, ...]:
-    """The words for an array whose first axes are strips and rows."""
+    """The words for an array whose first axes are panels and rows."""
     return array.ctypes.data, array.strides[1], array.strides[0], DTYPES.index(dtype)
 
 
@@ -58,7 +58,7 @@ class Assembler:
         """The address of the round of the loop that is running."""
         self._views: dict[Buffer | None, tuple[int, ...]] = {None: (0, 0, 0, DTYPES.index(ABSENT))}
         self._tables: list[NDArray[Any]] = []
-        self._roots: dict[tuple[int, Lines], int] = {}
+        self._roots: dict[tuple[int, Group], int] = {}
         self._links = [np.zeros((1, 1, 0), np.float32)] * 2
         self._code = np.zeros(0, np.int64)
         self._task = 0
@@ -69,14 +69,14 @@ class Assembler:
         self._tables.append(np.ascontiguousarray(table, np.int64))
         return self._tables[-1].ctypes.data
 
-    def strips_of(self, stage: int) -> Units:
-        return Units(strips(self.sram.regions[stage]), ("strips", stage))
+    def panels_of(self, stage: int) -> Units:
+        return Units(panels(self.sram.regions[stage]), ("strips", stage))
 
     def on_cores(
-        self, stage: int, kernel: Kernel, cost: int, *arguments: Argument, roots_of: Lines | None = None
+        self, stage: int, kernel: Kernel, cost: int, *arguments: Argument, roots_of: Group | None = None
     ) -> None:
         """`cost` is roughly the vector operations on a group. A root's whole group runs, but only its lane counts."""
-        units = self.strips_of(stage)._replace(rows=range(self.sram.regions[stage].rows))
+        units = self.panels_of(stage)._replace(rows=range(self.sram.regions[stage].rows))
         working = units.total
         if roots_of and roots_of.axis == "y":
             units = units._replace(rows=range(roots_of.roots.start, roots_of.roots.stop))

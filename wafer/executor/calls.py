@@ -3,15 +3,15 @@
 from typing import TypeAlias
 
 from waferscale.common.errors import InputError
-from waferscale.wafer import operations as op
 from waferscale.wafer.executor.assembler import Argument, matrix_of
-from waferscale.wafer.kernels import attention, elementwise, products, selection
+from waferscale.wafer.ir import operations as op
+from waferscale.wafer.ir.memory import Buffer, Tile, cdiv
+from waferscale.wafer.ir.program import Region
+from waferscale.wafer.kernels import attention, elementwise, matmul, selection
 from waferscale.wafer.kernels.attention import Cache, Sharing, Tokens
 from waferscale.wafer.kernels.compiler import Kernel
-from waferscale.wafer.kernels.products import Blocks
+from waferscale.wafer.kernels.matmul import Blocks
 from waferscale.wafer.kernels.selection import Choice
-from waferscale.wafer.memory import Buffer, Tile, cdiv
-from waferscale.wafer.program import Region
 
 Call: TypeAlias = tuple[Kernel, int, tuple[Argument, ...]]
 """A kernel, roughly the vector operations that it takes on a core, and its arguments."""
@@ -22,19 +22,19 @@ _FUNCTION_COST = 8
 
 def choice_of(routing: op.Routing) -> Choice:
     route = routing.route
-    if route.spread or route.width < 2 * routing.chosen:
+    if route.token_sharding or route.width < 2 * routing.chosen:
         raise ValueError(f"{route.name} is not a whole route")
     return Choice(route.tokens, route.width, routing.chosen, routing.held.start, routing.held.stop)
 
 
-def product_call(o: op.Product, tokens: Tokens, rows: int, blocks: Blocks) -> Call:
+def matmul_call(o: op.Matmul, tokens: Tokens, rows: int, blocks: Blocks) -> Call:
     source, target = o.source, o.target
     if isinstance(o, op.Lookup):
         table = o.table.values, o.table.scales, matrix_of(o.table)
-        return products.lookup, rows * target.width, (rows, source, *table, o.start, target, blocks)
+        return matmul.lookup, rows * target.width, (rows, source, *table, o.start, target, blocks)
     if isinstance(o, op.Linear):
         cost = rows * o.weights.outputs * o.weights.inputs
-        return products.linear, cost, (rows, source, source.width, *_weights(o), target, blocks)
+        return matmul.linear, cost, (rows, source, source.width, *_weights(o), target, blocks)
     _, slots, _, heads, features = o.cache.shape
     operands = source, source.width, o.cache, Cache(slots, heads, features), target, target.width
     cost = rows * heads * o.members * features * o.slots
@@ -46,7 +46,7 @@ def call_of(o: op.Operation, region: Region, tokens: Tokens) -> Call:
     rows, size = written.tokens, written.elements
     match o:
         case op.ExpertUp() | op.ExpertDown():
-            kernel = products.expert_up if isinstance(o, op.ExpertUp) else products.expert_down
+            kernel = matmul.expert_up if isinstance(o, op.ExpertUp) else matmul.expert_down
             choice = choice_of(o.routing)
             hits, whole = (o.target, o.source) if isinstance(o, op.ExpertUp) else (o.source, o.target)
             if whole.tokens < choice.tokens or hits.tokens < choice.tokens * min(choice.chosen, len(o.routing.held)):
@@ -58,7 +58,7 @@ def call_of(o: op.Operation, region: Region, tokens: Tokens) -> Call:
                 (o.routing.route, choice, *operands),
             )
         case op.Lookup() | op.Linear() | op.Scores():
-            return product_call(o, tokens, min(rows, o.source.tokens), _IN_PLACE)
+            return matmul_call(o, tokens, min(rows, o.source.tokens), _IN_PLACE)
         case op.Add():
             return elementwise.add, 2 * size, (rows, o.source, o.target, o.target.width)
         case op.Moments():
@@ -69,16 +69,16 @@ def call_of(o: op.Operation, region: Region, tokens: Tokens) -> Call:
         case op.Activate():
             how = o.gated, elementwise.ACTIVATIONS.index(o.function), float(o.alpha), float(o.limit)
             return elementwise.activate, _FUNCTION_COST * size, (rows, o.buffer, o.length, *how)
-        case op.Rotate():
+        case op.ApplyRope():
             angles = _vector(o.frequencies), o.frequencies.outputs, o.heads, float(o.scale)
             where = rows, tokens, _sharing(o.buffer)
             return attention.rotate, _FUNCTION_COST * size, (*where, o.buffer, o.buffer.width, *angles)
-        case op.Append():
-            if o.source.tokens < (cdiv(tokens.total, region.rows) if o.dealt else tokens.total):
+        case op.KVUpdate():
+            if o.source.tokens < (cdiv(tokens.total, region.rows) if o.scattered else tokens.total):
                 raise ValueError(f"{o.source.name} has too few token slots for the pass")
             new = o.source, o.source.width, o.offset
             cost = 4 * tokens.total
-            return attention.append, cost, (tokens, region.rows, *new, o.cache, o.cache.shape[1], o.dealt)
+            return attention.append, cost, (tokens, region.rows, *new, o.cache, o.cache.shape[1], o.scattered)
         case op.Softmax():
             return _softmax(o, region, tokens)
         case op.TopK():
@@ -115,5 +115,5 @@ def _vector(tile: Tile | None) -> Buffer | None:
 
 
 def _sharing(buffer: Buffer) -> Sharing:
-    spread = buffer.spread
+    spread = buffer.token_sharding
     return Sharing(spread.axis == "y", spread.cores, spread.blocks, spread.block) if spread else Sharing(0, 0, 0, 0)

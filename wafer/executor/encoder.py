@@ -7,30 +7,30 @@ import numpy as np
 
 from waferscale.wafer.executor import patterns
 from waferscale.wafer.executor.assembler import ALONE, Assembler, Units
-from waferscale.wafer.executor.calls import Call, call_of, choice_of, product_call
-from waferscale.wafer.executor.ledger import BetweenStages, OnLines
+from waferscale.wafer.executor.calls import Call, call_of, choice_of, matmul_call
+from waferscale.wafer.executor.counters import BetweenStages, OnLines
 from waferscale.wafer.executor.patterns import Pattern
-from waferscale.wafer.executor.sram import Sram, strips
-from waferscale.wafer.kernels import LANES, elementwise, messages, multicasts, selection
-from waferscale.wafer.kernels.attention import Tokens
-from waferscale.wafer.kernels.lines import Lines
-from waferscale.wafer.kernels.multicasts import Side
-from waferscale.wafer.kernels.products import Blocks
-from waferscale.wafer.memory import Buffer, Ints, cdiv
-from waferscale.wafer.operations import Append, Routing, Scores
-from waferscale.wafer.program import (
+from waferscale.wafer.executor.sram import Sram, panels
+from waferscale.wafer.ir.memory import Buffer, Ints, cdiv
+from waferscale.wafer.ir.operations import KVUpdate, Routing, Scores
+from waferscale.wafer.ir.program import (
     Compute,
-    Deal,
+    DistributedGemm,
     HostRead,
     HostWrite,
-    MeshProduct,
+    KVScatter,
     Multicast,
     Program,
     Reduce,
     Step,
     Transfer,
 )
-from waferscale.wafer.transfers import messages as messages_of
+from waferscale.wafer.ir.transfers import messages as messages_of
+from waferscale.wafer.kernels import LANES, elementwise, messages, multicasts, selection
+from waferscale.wafer.kernels.attention import Tokens
+from waferscale.wafer.kernels.lines import Lines
+from waferscale.wafer.kernels.matmul import Blocks
+from waferscale.wafer.kernels.multicasts import Side
 
 _UNIT_ELEMENTS = 64
 
@@ -71,11 +71,11 @@ class Encoded:
             self.code.hits, self.code.per_hit = self._hits(step.routing), step.per_hit
         if step.roots_of and step.roots_of.axis == "y" and step.roots_of.runs > 1:
             raise ValueError(f"the roots in {step.origin.name} lie on more than one row")
-        if isinstance(step, Compute | MeshProduct):
+        if isinstance(step, Compute | DistributedGemm):
             operation = step.operation
             if not operation.in_bounds():
                 raise ValueError(f"the operands of {type(operation).__name__} in {step.origin.name} do not agree")
-            if isinstance(operation, Append | Scores):
+            if isinstance(operation, KVUpdate | Scores):
                 self.sequences = min(operation.cache.shape[0], self.sequences or operation.cache.shape[0])
         match step:
             case Compute():
@@ -83,12 +83,12 @@ class Encoded:
             case Reduce():
                 self._reduce(step)
             case Multicast():
-                pattern, buffer = patterns.from_root(step.lines), step.buffer
+                pattern, buffer = patterns.from_root(step.group), step.buffer
                 self._multicast(pattern, buffer, buffer, buffer.tokens, step.width, _only(step))
-            case MeshProduct():
-                self._mesh_product(step)
-            case Deal():
-                self._deal(step)
+            case DistributedGemm():
+                self._distributed_gemm(step)
+            case KVScatter():
+                self._kv_scatter(step)
             case Transfer():
                 self._transfer(step)
             case HostWrite() | HostRead():
@@ -130,7 +130,7 @@ class Encoded:
             self._placed[key] = self.code.keep(pattern.table), tally.ctypes.data
         table, tally_address = self._placed[key]
         if along_y or pattern.multicast:
-            share, units = LANES, self.code.strips_of(stage)
+            share, units = LANES, self.code.panels_of(stage)
         else:
             # A row of one buffer can share host memory with another row of an earlier one, so a task keeps to its own.
             share = _rows_together(source.elements)
@@ -182,7 +182,7 @@ class Encoded:
         self.code.emit(multicasts.receive_along_x, units, units.total * count * each, *common, links, *receivers)
 
     def _reduce(self, step: Reduce) -> None:
-        pattern, buffer = patterns.reduction(step.lines, step.algorithm), step.buffer
+        pattern, buffer = patterns.reduction(step.group, step.algorithm), step.buffer
         if step.combine != "topk":
             self._send(pattern, buffer, buffer, buffer.tokens, _only(step), step.combine)
             return
@@ -190,10 +190,10 @@ class Encoded:
         work = 8 * lines.stop * lines.messages * buffer.elements
         self.code.emit(messages.merge, units, work, buffer.tokens, buffer.width, lines, buffer)
 
-    def _mesh_product(self, step: MeshProduct) -> None:
+    def _distributed_gemm(self, step: DistributedGemm) -> None:
         source, target = step.operation.source, step.operation.target
         moving, summing, algorithm = step.moving_source, step.moving_target, step.algorithm
-        ins, outs = source.spread, target.spread
+        ins, outs = source.token_sharding, target.token_sharding
         if not (ins and outs and ins.axis != outs.axis and (ins.blocks, ins.block) == (outs.blocks, outs.block)):
             raise ValueError(f"{source.name} and {target.name} must spread the same blocks along different axes")
         for home, travelling, spread in ((source, moving, ins), (target, summing, outs)):
@@ -209,7 +209,7 @@ class Encoded:
         in_lines, out_lines, block = range(outs.cores * out_runs), range(ins.cores * in_runs), ins.block
 
         def compute(blocks: Blocks) -> None:
-            self._compute(step.stage, product_call(operation, self._tokens, block, blocks))
+            self._compute(step.stage, matmul_call(operation, self._tokens, block, blocks))
 
         if algorithm == "summa":
             self._clear(target)
@@ -231,18 +231,27 @@ class Encoded:
         self._clear(target)
         self._send(patterns.alignment(algorithm, outs, ins, out_runs, True), summing, target, block, out_lines)
 
-    def _deal(self, step: Deal) -> None:
+    def _kv_scatter(self, step: KVScatter) -> None:
         source, target, tokens, rows = step.source, step.target, self.program.tokens, self._regions[step.stage].rows
-        spread = source.spread
+        spread = source.token_sharding
         if not (spread and spread.axis == "y" and tokens <= spread.blocks * spread.block):
             raise ValueError(f"{source.name} must spread the tokens of the pass along y")
         if target.tokens < cdiv(tokens, rows) or target.width < source.width - step.offset:
             raise ValueError(f"{target.name} is too small for what is dealt")
         self.needs_one_sequence = True
-        units, lines = self._place(patterns.dealing(spread, tokens, rows), source, target, None)
+        units, lines = self._place(patterns.scattering(spread, tokens, rows), source, target, None)
         work = units.total * tokens * target.width
         self.code.emit(
-            multicasts.deal, units, work, self._tokens, lines, source, source.width, step.offset, target, target.width
+            multicasts.kv_scatter,
+            units,
+            work,
+            self._tokens,
+            lines,
+            source,
+            source.width,
+            step.offset,
+            target,
+            target.width,
         )
 
     def _transfer(self, step: Transfer) -> None:
@@ -259,7 +268,7 @@ class Encoded:
         self.tallies.append((BetweenStages(here, there, sent), tally))
         self._clear(target)
         sizes = self.code.keep(np.stack([sent.tokens, sent.elements], axis=1))
-        work, ends = strips(there) * there.rows * target.elements, (source, sides[0], target, sides[1])
+        work, ends = panels(there) * there.rows * target.elements, (source, sides[0], target, sides[1])
         counting = tally.ctypes.data, 8 * self.program.hardware.wavelet_bytes
         self.code.emit(
             multicasts.transfer, ALONE, work, len(tally), sizes, *ends, sent.fan_out * there.columns, *counting

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from waferscale.common.errors import InputError
 from waferscale.wafer.executor.assembler import Assembler, matrix_of
 from waferscale.wafer.executor.sram import Sram
+from waferscale.wafer.ir.memory import Ints, Load, Sharding
+from waferscale.wafer.ir.program import Program
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.formats import LARGEST
 from waferscale.wafer.kernels.loading import Picks, fill
 from waferscale.wafer.kernels.views import DTYPES
-from waferscale.wafer.memory import Cut, Ints, Load
-from waferscale.wafer.program import Program
 
 Tensor: TypeAlias = NDArray[Any]
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -30,7 +30,7 @@ class _Piece:
 
     name: str
     load: Load
-    rows: Cut
+    rows: Sharding
     first: int
     size_bytes: int
 
@@ -38,18 +38,22 @@ class _Piece:
 def _pieces(program: Program) -> Iterator[_Piece]:
     for load in program.loads:
         tile, experts = load.tile, load.experts or [None]
-        if sum(cut.size for _, cut in load.parts) > tile.outputs or len(experts) > tile.values.shape[0]:
+        if sum(sharding.size for _, sharding in load.parts) > tile.outputs or len(experts) > tile.values.shape[0]:
             raise ValueError(f"{tile.values.name} is too small for its parts")
         if tile.inputs != (load.inputs.size if load.inputs else 1):
             raise ValueError(f"{tile.values.name} is not as wide as its cut")
         row_bits = program.stages[tile.values.stage].region.cores * tile.inputs * tile.values.bits
         for place, expert in enumerate(experts):
             first = place * tile.outputs
-            for name, cut in load.parts:
+            for name, sharding in load.parts:
                 yield _Piece(
-                    name if expert is None else name.format(expert), load, cut, first, cut.size * row_bits // 8
+                    name if expert is None else name.format(expert),
+                    load,
+                    sharding,
+                    first,
+                    sharding.size * row_bits // 8,
                 )
-                first += cut.size
+                first += sharding.size
 
 
 def load_bytes(program: Program) -> int:
@@ -73,14 +77,14 @@ def load(sram: Sram, read: Callable[[str], Tensor], progress: Callable[[int], No
         del tensor  # before the next is read
 
 
-def _indices(cut: Cut, cores: int) -> tuple[Ints, int]:
+def _indices(sharding: Sharding, cores: int) -> tuple[Ints, int]:
     """A cut as the table of `Picks`, and the size that the tensor's dimension must have."""
-    indices = cut.indices(cores)
-    if cut.axis == "y":
+    indices = sharding.indices(cores)
+    if sharding.axis == "y":
         table = np.repeat(indices[:, :, None], LANES, axis=2)
     else:
         padded = np.pad(indices, ((0, -cores % LANES), (0, 0)), constant_values=-1)
-        table = padded.reshape(-1, LANES, cut.size).transpose(0, 2, 1)
+        table = padded.reshape(-1, LANES, sharding.size).transpose(0, 2, 1)
     return np.ascontiguousarray(table), int(indices.max()) + 1
 
 
@@ -88,11 +92,11 @@ def _fill(sram: Sram, piece: _Piece, tensor: Tensor) -> None:
     tile, code = piece.load.tile, Assembler(sram)
     region, dtype = sram.regions[tile.values.stage], tile.values.dtype
     picks = []
-    for cut, size, stride in zip((piece.rows, piece.load.inputs), tensor.shape, tensor.strides, strict=True):
-        along_y = cut is None or cut.axis == "y"
+    for sharding, size, stride in zip((piece.rows, piece.load.inputs), tensor.shape, tensor.strides, strict=True):
+        along_y = sharding is None or sharding.axis == "y"
         table, needed = np.zeros((region.rows, 1, LANES), np.int64), 1
-        if cut is not None:
-            table, needed = _indices(cut, region.rows if along_y else region.columns)
+        if sharding is not None:
+            table, needed = _indices(sharding, region.rows if along_y else region.columns)
         if size < needed:
             raise InputError(f"tensor {piece.name} has the shape {tensor.shape}, which is smaller than the config says")
         picks.append(Picks(code.keep(table), along_y, stride))

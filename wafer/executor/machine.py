@@ -8,17 +8,17 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from waferscale.wafer.collectives import root
 from waferscale.wafer.executor import loader
 from waferscale.wafer.executor.assembler import Assembler, Units, view_of
+from waferscale.wafer.executor.counters import BetweenStages, Moved, OnLines
 from waferscale.wafer.executor.encoder import Encoded
-from waferscale.wafer.executor.ledger import BetweenStages, Moved, OnLines
-from waferscale.wafer.executor.sram import Sram, strips
-from waferscale.wafer.hardware import Hardware
+from waferscale.wafer.executor.sram import Sram, panels
+from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir.collectives import root
+from waferscale.wafer.ir.memory import Buffer, Ints
+from waferscale.wafer.ir.program import HostRead, HostWrite, Program, Trace
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.elementwise import convert
-from waferscale.wafer.memory import Buffer, Ints
-from waferscale.wafer.program import HostRead, HostWrite, Program, Trace
 
 Floats: TypeAlias = NDArray[np.float32]
 _PROGRAMS_KEPT = 4
@@ -90,7 +90,7 @@ class Machine:
     def poke(self, buffer: Buffer, values: ArrayLike) -> None:
         """Round values, which broadcast to [rows, columns, *shape], into a buffer."""
         region = self._sram.regions[buffer.stage]
-        padded = np.zeros((region.rows, strips(region) * LANES, *buffer.shape), np.float32)
+        padded = np.zeros((region.rows, panels(region) * LANES, *buffer.shape), np.float32)
         padded[:, : region.columns] = values
         lanes = np.ascontiguousarray(padded.reshape(region.rows, -1, LANES, buffer.elements).transpose(1, 0, 3, 2))
         self._convert(view_of(lanes, "fp32"), buffer, lanes)
@@ -150,7 +150,7 @@ class Machine:
 
     def _peek(self, buffer: Buffer, rows: int) -> Floats:
         region = self._sram.regions[buffer.stage]
-        lanes = np.empty((strips(region), rows, buffer.elements, LANES), np.float32)
+        lanes = np.empty((panels(region), rows, buffer.elements, LANES), np.float32)
         self._convert(buffer, view_of(lanes, "fp32"), lanes)
         return lanes.transpose(1, 0, 3, 2).reshape(rows, -1, *buffer.shape)[:, : region.columns]
 
@@ -165,12 +165,12 @@ class Machine:
         if buffer.dtype != dtype:
             raise ValueError(f"the host needs {buffer.name} to be {dtype}")
         region = self._sram.regions[buffer.stage]
-        strip, lane = divmod(root(region.columns), LANES)
-        values: NDArray[Any] = self._sram.of(buffer)[strip].view(np.int32 if dtype == "int32" else np.float32)
+        panel, lane = divmod(root(region.columns), LANES)
+        values: NDArray[Any] = self._sram.of(buffer)[panel].view(np.int32 if dtype == "int32" else np.float32)
         return values[:, lane::LANES]
 
     def _write_ids(self, step: HostWrite, ids: Ints) -> None:
-        roots, spread = self._on_roots(step.target, "int32"), step.target.spread
+        roots, spread = self._on_roots(step.target, "int32"), step.target.token_sharding
         token = np.arange(roots.shape[1])
         if spread:
             token = token + spread.first_block(np.arange(len(roots))[:, None]) * spread.block

@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from waferscale.wafer import collectives
+from waferscale.wafer.ir import collectives
+from waferscale.wafer.ir.memory import Axis, Ints, TokenSharding
+from waferscale.wafer.ir.program import Group
+from waferscale.wafer.ir.rings import ring
 from waferscale.wafer.kernels import BUNDLE_PARTS, LANES
-from waferscale.wafer.memory import Axis, Ints, Spread
-from waferscale.wafer.program import Lines
-from waferscale.wafer.rings import ring
 
 _remembered = lru_cache(maxsize=256)
 
@@ -37,15 +37,15 @@ class Pattern:
 
     @cached_property
     def bundles(self) -> Ints:
-        """Independent messages of a row, as vectors carry them: together if as far and between the same strips.
+        """Independent messages of a row, as vectors carry them: together if as far and between the same panels.
 
-        A bundle is the receivers' strip and slot, and then its parts. A part is the senders' strip and slot, the lanes
+        A bundle is the receivers' panel and slot, and then its parts. A part is the senders' panel and slot, the lanes
         from receiver to sender, and a bit for each receiving lane.
         """
         arriving: dict[tuple[int, int], Counter[tuple[int, int, int]]] = defaultdict(Counter)
         for sender, sent, receiver, received in self.table[0].tolist():
-            (strip, lane), (to_strip, to_lane) = divmod(sender, LANES), divmod(receiver, LANES)
-            arriving[to_strip, received][strip, sent, lane - to_lane] |= 1 << to_lane
+            (panel, lane), (to_panel, to_lane) = divmod(sender, LANES), divmod(receiver, LANES)
+            arriving[to_panel, received][panel, sent, lane - to_lane] |= 1 << to_lane
         bundles = []
         for receivers, lanes in sorted(arriving.items()):
             parts = [(*senders, bits) for senders, bits in lanes.items()]
@@ -61,38 +61,38 @@ def _table(columns: tuple[Ints | int, ...], cores: int = 0, runs: int = 1, multi
     return np.concatenate([one + run * step for run in range(runs)], axis=1)
 
 
-def _homes(spread: Spread) -> tuple[Ints, Ints]:
+def _homes(spread: TokenSharding) -> tuple[Ints, Ints]:
     """Each block's core, and its slot there."""
     blocks = np.arange(spread.blocks)
     return spread.home(blocks), blocks - spread.first_block(spread.home(blocks))
 
 
 @_remembered
-def reduction(lines: Lines, algorithm: str) -> Pattern:
+def reduction(lines: Group, algorithm: str) -> Pattern:
     senders, receivers = collectives.sends(algorithm, lines.cores).T
     return Pattern(lines.axis, _table((senders, 0, receivers, 0), lines.cores, lines.runs), runs=lines.runs)
 
 
 @_remembered
-def from_root(lines: Lines) -> Pattern:
+def from_root(lines: Group) -> Pattern:
     columns = collectives.root(lines.cores), 0, 0, lines.cores
     return Pattern(lines.axis, _table(columns, lines.cores, lines.runs, multicast=True), multicast=True)
 
 
 @_remembered
-def dealing(spread: Spread, tokens: int, rows: int) -> Pattern:
+def scattering(spread: TokenSharding, tokens: int, rows: int) -> Pattern:
     home = spread.home(np.arange(tokens) // spread.block)
     slot = np.arange(tokens) - spread.first_block(home) * spread.block
     return Pattern("y", _table((home, slot, 0, rows)), multicast=True)
 
 
-def ring_slots(spread: Spread) -> int:
+def ring_slots(spread: TokenSharding) -> int:
     """A core's queue is a circle of this many blocks. In round r it starts at slot r, with the block to compute on."""
     return int(spread.slots // spread.block) + 1
 
 
 @_remembered
-def alignment(algorithm: str, spread: Spread, crossing: Spread, runs: int, back: bool) -> Pattern:
+def alignment(algorithm: str, spread: TokenSharding, crossing: TokenSharding, runs: int, back: bool) -> Pattern:
     """Blocks go from their homes to their starting places, or `back` from there after the last round."""
     own = ring(algorithm, spread)
     place = (np.arange(spread.blocks) - ring(algorithm, crossing).last[:, None]) % spread.blocks
@@ -103,7 +103,7 @@ def alignment(algorithm: str, spread: Spread, crossing: Spread, runs: int, back:
 
 
 @_remembered
-def shift(algorithm: str, spread: Spread, runs: int) -> Pattern:
+def shift(algorithm: str, spread: TokenSharding, runs: int) -> Pattern:
     """Each core sends the head of its queue to the free slot behind its successor's."""
     own = ring(algorithm, spread)
     columns = np.arange(spread.cores), 0, own.successor, np.bincount(own.owner)[own.successor]
@@ -111,14 +111,14 @@ def shift(algorithm: str, spread: Spread, runs: int) -> Pattern:
 
 
 @_remembered
-def from_home(spread: Spread, runs: int) -> Pattern:
+def from_home(spread: TokenSharding, runs: int) -> Pattern:
     home, slot = _homes(spread)
     table = _table((home[:, None], slot[:, None], 0, spread.cores), spread.cores, runs, multicast=True)
     return Pattern(spread.axis, table, "by round", multicast=True)
 
 
 @_remembered
-def towards_home(spread: Spread, runs: int) -> Pattern:
+def towards_home(spread: TokenSharding, runs: int) -> Pattern:
     """Partial sums flow up from the first core, then down from the last."""
     home, turn = _homes(spread)[0][:, None], np.arange(spread.cores - 1)
     senders = np.where(turn < home, turn, spread.cores - 1 - (turn - home))
@@ -127,6 +127,6 @@ def towards_home(spread: Spread, runs: int) -> Pattern:
 
 
 @_remembered
-def kept_at_home(spread: Spread, runs: int) -> Pattern:
+def kept_at_home(spread: TokenSharding, runs: int) -> Pattern:
     home, slot = (column[:, None] for column in _homes(spread))
     return Pattern(spread.axis, _table((home, 0, home, slot), spread.cores, runs), "by round")

@@ -1,8 +1,8 @@
 """The cores' SRAM in host memory.
 
-A stage's columns form strips of eight, the last one padded. A strip's memory is all in one piece: with N cores in it,
+A stage's columns form panels of eight, the last one padded. A panel's memory is all in one piece: with N cores in it,
 the buffer a bytes past the code reserve takes the host bytes from a x N on, as [row][element][lane]. So the host holds
-only what is in use, two buffers overlap on the host exactly when they overlap on a core, and strips never overlap.
+only what is in use, two buffers overlap on the host exactly when they overlap on a core, and panels never overlap.
 """
 
 import errno
@@ -17,15 +17,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from waferscale.common.errors import InputError
+from waferscale.wafer.ir.memory import BITS, Buffer, cdiv
+from waferscale.wafer.ir.program import Program, Region, Stage
 from waferscale.wafer.kernels import LANES
-from waferscale.wafer.memory import BITS, Buffer, cdiv
-from waferscale.wafer.program import Program, Region, Stage
 
 Bytes: TypeAlias = NDArray[np.uint8]
 _CACHE_LINE_BYTES = 64
 
 
-def strips(region: Region) -> int:
+def panels(region: Region) -> int:
     return int(cdiv(region.columns, LANES))
 
 
@@ -40,9 +40,9 @@ def _in_use(program: Program, lasting: bool = False) -> list[int]:
 
 
 def _shapes(stages: Sequence[Stage], per_core: Sequence[int]) -> list[tuple[int, int]]:
-    """Each stage's strips, and the bytes of one."""
+    """Each stage's panels, and the bytes of one."""
     return [
-        (strips(stage.region), cdiv(size * stage.region.rows * LANES, _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES)
+        (panels(stage.region), cdiv(size * stage.region.rows * LANES, _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES)
         for stage, size in zip(stages, per_core, strict=True)
     ]
 
@@ -85,7 +85,7 @@ class Sram:
         return moved
 
     def of(self, buffer: Buffer) -> Bytes:
-        """[strips, rows, bytes]: weights, cache, or any buffer of the Program at hand."""
+        """[panels, rows, bytes]: weights, cache, or any buffer of the Program at hand."""
         if buffer.bits != BITS.get(buffer.dtype):
             raise InputError(f"{buffer.name} is stored as {buffer.dtype}, which cannot be executed; choose a --dtype")
         stage, size = buffer.stage, buffer.bytes
@@ -103,9 +103,9 @@ class Sram:
         return part[:, address * rows * LANES : (address + size) * rows * LANES].reshape(len(part), rows, size * LANES)
 
     def wipe(self, stage: int, row: int, column: int) -> None:
-        strip, lane = divmod(column, LANES)
+        panel, lane = divmod(column, LANES)
         for buffer in self.program.stages[stage].addresses:
-            elements = self.of(buffer)[strip, row].reshape(-1, buffer.bits)
+            elements = self.of(buffer)[panel, row].reshape(-1, buffer.bits)
             if buffer.bits == 4:
                 elements[:, lane // 2] &= 0x0F if lane % 2 else 0xF0
             else:

@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from waferscale.wafer.analysis.routes import route_of
+from waferscale.wafer.analysis.timing import program_step_cost
 from waferscale.wafer.fabric.lines import run_collective
 from waferscale.wafer.fabric.progress import Progress, part_of
 from waferscale.wafer.fabric.streams import Streams, simulate
-from waferscale.wafer.hardware import Hardware
-from waferscale.wafer.program import (
+from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir.program import (
     Collective,
-    Deal,
-    MeshProduct,
+    DistributedGemm,
+    KVScatter,
     Program,
     Reduce,
     Region,
@@ -27,9 +29,7 @@ from waferscale.wafer.program import (
     Transfer,
     wavelets,
 )
-from waferscale.wafer.routes import journey
-from waferscale.wafer.timing import program_step_cost
-from waferscale.wafer.transfers import messages
+from waferscale.wafer.ir.transfers import messages
 
 # A few seconds of simulation. A Program that needs more is represented by one stage.
 MAX_WAVELET_HOPS = 30_000_000
@@ -150,14 +150,14 @@ def _occurrences(program: Program, trace: Trace | None) -> Iterator[_Occurrence]
         if isinstance(step, Collective):
             times, rows = step.extent(step.buffer.tokens, trace)
             size = int(wavelets(rows * step.width, step.buffer.bits, program.hardware))
-            if times and size and step.lines.cores > 1:
-                line = _Line(step.algorithm if isinstance(step, Reduce) else None, int(step.lines.cores), size)
+            if times and size and step.group.cores > 1:
+                line = _Line(step.algorithm if isinstance(step, Reduce) else None, int(step.group.cores), size)
                 yield _Occurrence(line, step.stage, float(times), analytic([step]))
         elif isinstance(step, Transfer):
             if not (step.follows and together):
                 together.append([])
             together[-1].append(step)
-        elif isinstance(step, MeshProduct | Deal):
+        elif isinstance(step, DistributedGemm | KVScatter):
             yield _Occurrence(None, step.stage, 1, 0)
     for transfers in together:
         handover = _handover(transfers, program)
@@ -201,7 +201,7 @@ def _too_long(occurrences: list[_Occurrence], program: Program) -> bool:
         if isinstance(what, _Line):
             hops += what.cores * what.wavelets * (what.cores // 4 if what.algorithm == "star" else 2)
         elif what is not None:
-            trips = (journey(step, what.here, what.there, program.tokens, program.hardware) for step in what.transfers)
+            trips = (route_of(step, what.here, what.there, program.tokens, program.hardware) for step in what.transfers)
             hops += sum(legs.wavelet_hops for trip in trips for legs in trip.legs)
     return hops > MAX_WAVELET_HOPS
 

@@ -16,7 +16,7 @@ from waferscale.wafer.fabric import stream_engine as engine
 from waferscale.wafer.fabric.progress import Progress
 from waferscale.wafer.fabric.stream_engine import CHANNELS, DOWN, NONE, UP
 from waferscale.wafer.fabric.topology import X_FIRST, LinkLoads, hops, strides
-from waferscale.wafer.hardware import Hardware
+from waferscale.wafer.hardware.spec import Hardware
 
 # Either takes about 2 GB.
 MAX_LEGS = 25_000_000

@@ -8,12 +8,12 @@ from typing import Literal
 import numpy as np
 
 from waferscale.common.errors import InputError
-from waferscale.wafer.collectives import ramps_cycles
 from waferscale.wafer.fabric import synthetic_engine as engine
 from waferscale.wafer.fabric.patterns import targets
 from waferscale.wafer.fabric.progress import Progress
 from waferscale.wafer.fabric.topology import RAMP, ROUTINGS, LinkLoad, LinkLoads, strides
-from waferscale.wafer.hardware import Hardware
+from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir.collectives import ramps_cycles
 
 MAX_QUEUE_BYTES = 2 << 30
 MAX_CYCLES = 1 << 30

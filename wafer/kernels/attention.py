@@ -6,7 +6,7 @@ from typing import NamedTuple
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import Core, Kernel, Known, helper
 from waferscale.wafer.kernels.maths import cos, exp, sin
-from waferscale.wafer.kernels.products import Blocks, block_in_turn
+from waferscale.wafer.kernels.matmul import Blocks, block_in_turn
 from waferscale.wafer.kernels.simd import Vec, at_least, equal, lane_numbers, select, splat
 from waferscale.wafer.kernels.tiles import Matrix, multiply
 from waferscale.wafer.kernels.views import Local, absent, at, load, prefetch_below, present, store, word
@@ -28,7 +28,7 @@ class Tokens(NamedTuple):
 
 
 class Sharing(NamedTuple):
-    """A `Spread`. With no cores, slot t holds token t everywhere."""
+    """A `TokenSharding`. With no cores, slot t holds token t everywhere."""
 
     along_y: int
     cores: int
@@ -94,13 +94,13 @@ def append(
     offset: int,
     cache: Local,
     slots: int,
-    dealt: int,
+    scattered: int,
 ) -> None:
     entry = width - offset
     for t in range(tokens.total):
         position = word(tokens.positions, t)
         if position % stage_rows == core.row:
-            new = at(source, (t // stage_rows if dealt else t) * width + offset)
+            new = at(source, (t // stage_rows if scattered else t) * width + offset)
             home = at(cache, (word(tokens.sequences, t) * slots + position // stage_rows % slots) * entry)
             for i in range(entry):
                 store(home, i, load(new, i))

@@ -1,7 +1,7 @@
 """Turns an annotated function into machine code that the interpreter can call, on first use, cached on disk.
 
 A kernel's arguments are a row of int64 words, which its annotations decode. The interpreter calls it by its address for
-one *unit* of work at a time, and units never write the same memory. For a kernel on `Local` buffers a unit is a strip,
+one *unit* of work at a time, and units never write the same memory. For a kernel on `Local` buffers a unit is a panel,
 and the kernel runs on each of its groups in turn.
 """
 
@@ -178,8 +178,8 @@ def _argument(hint: Any, words: list[Any], unit: Any, row: Any) -> Any:
     if hint is Core:
         words = [row, emit.mul(unit, I64(LANES))]
     elif hint in (Local, Slab):
-        address, row_bytes, strip_bytes, _ = words
+        address, row_bytes, panel_bytes, _ = words
         if hint is Local:
-            address = emit.add(emit.add(address, emit.mul(unit, strip_bytes)), emit.mul(row, row_bytes))
-        words = [address, row_bytes, strip_bytes]
+            address = emit.add(emit.add(address, emit.mul(unit, panel_bytes)), emit.mul(row, row_bytes))
+        words = [address, row_bytes, panel_bytes]
     return cgutils.pack_array(emit, words)

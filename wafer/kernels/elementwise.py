@@ -11,7 +11,7 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_swiglu")
 _SILU, _GELU, _GELU_TANH, _RELU, _RELU2, _CLAMPED_SWIGLU = range(len(ACTIVATIONS))
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh u) / 2 is sigmoid(2u)
 _AHEAD = 64
-"""Elements to fetch ahead, in the kernels that are the first to touch a strip's buffer for a long while."""
+"""Elements to fetch ahead, in the kernels that are the first to touch a panel's buffer for a long while."""
 
 
 @Kernel

@@ -8,6 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from waferscale.wafer.ir.memory import BITS
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.maths import ROUNDER
 from waferscale.wafer.kernels.simd import (
@@ -25,7 +26,6 @@ from waferscale.wafer.kernels.simd import (
     select,
     vector,
 )
-from waferscale.wafer.memory import BITS
 
 LARGEST = {"int8": 127.0, "int4": 7.0, "fp8": 448.0, "mxfp4": 6.0}
 """Quantised types saturate here."""

@@ -12,16 +12,16 @@ from typing import Any
 from llvmlite import ir
 from numba import get_num_threads, njit, prange
 
+from waferscale.wafer.ir.memory import Ints
 from waferscale.wafer.kernels.compiler import cached, helper
-from waferscale.wafer.kernels.crew import Crew
 from waferscale.wafer.kernels.simd import I64, builder, primitive
+from waferscale.wafer.kernels.throttle import ThreadThrottle
 from waferscale.wafer.kernels.views import word
-from waferscale.wafer.memory import Ints
 
 HEADER = 12
 LENGTH, FUNCTION, TOP, BOTTOM, ONLY, HITS, ROWS, TASK, UNITS, WORK, ROUNDS, BACK = range(HEADER)
 """
-- TOP, BOTTOM: the kernel runs on the rows of a strip from the one up to the other.
+- TOP, BOTTOM: the kernel runs on the rows of a panel from the one up to the other.
 - ONLY: if not zero, the address of a word for each unit. A unit whose word is zero skips the instruction.
 - HITS: if not zero, the address of a count of hits. With none, the instruction is skipped.
 - ROWS: if not zero, the word of the instruction that is set to that count.
@@ -34,7 +34,7 @@ The rest is read only from the first instruction of a task.
 
 _WORK_FOR_THREADS = 4_000  # below this, waking a thread takes longer than the work
 _WORK_BETWEEN_SIGNALS = 50_000_000
-_CREW = Crew()
+_THROTTLE = ThreadThrottle()
 
 
 @primitive
@@ -96,7 +96,7 @@ def interpret(code: Ints, start: int, stop: int, turn: Ints) -> None:
     """Run the instructions from word `start` up to `stop`. `turn[0]` is the round of the loop at hand, else zero."""
     turn[0], interpreter = 0, _interpreter()
     while start < stop:  # back in Python now and then, so that Ctrl-C is heard
-        threads, wall, cpu = _CREW.size(get_num_threads()), time.perf_counter(), time.process_time()
+        threads, wall, cpu = _THROTTLE.size(get_num_threads()), time.perf_counter(), time.process_time()
         start, shared = interpreter(code, code.ctypes.data, start, stop, turn, threads)
         if shared or threads == 1:
-            _CREW.record(threads, time.perf_counter() - wall, time.process_time() - cpu)
+            _THROTTLE.record(threads, time.perf_counter() - wall, time.process_time() - cpu)

@@ -11,7 +11,7 @@ LANE_BITS = LANES.bit_length() - 1
 
 
 class Lines(NamedTuple):
-    """A `Pattern` on every `step`-th line from `start` up to `stop`. A unit is `share` rows, or a strip's columns."""
+    """A `Pattern` on every `step`-th line from `start` up to `stop`. A unit is `share` rows, or a panel's columns."""
 
     table: int
     variants: int
@@ -39,7 +39,7 @@ def share_of(lines: Lines, unit: int) -> tuple[int, int]:
 
 @helper
 def lanes_of(lines: Lines, first: int, stop: int) -> Mask:
-    """The columns of a strip that take part."""
+    """The columns of a panel that take part."""
     bits = 0
     for line in range(first, stop, lines.step):
         bits |= 1 << (line & LANES - 1)

@@ -12,7 +12,7 @@ _ENTRY_BYTES = 8 * LANES
 
 
 class Picks(NamedTuple):
-    """One dimension of the tensor: a table [row or strip, place, lane] of indices, and the bytes between indices."""
+    """One dimension of the tensor: a table [row or panel, place, lane] of indices, and the bytes between indices."""
 
     table: int
     along_y: int

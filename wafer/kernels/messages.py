@@ -125,8 +125,8 @@ def send_along_y(
 @helper
 def _part(bundle: int, number: int, source: View, size: int, turn: int, ring: int) -> tuple[View, Mask]:
     """The senders of one part of a bundle, lined up with their receivers, and those receivers' lanes."""
-    strip, slot, lanes, receivers = message_of(bundle + 16, number)
-    return beside(group_of(at(source, _turned(slot, turn, ring) * size), strip, 0), lanes), lanes_in(receivers)
+    panel, slot, lanes, receivers = message_of(bundle + 16, number)
+    return beside(group_of(at(source, _turned(slot, turn, ring) * size), panel, 0), lanes), lanes_in(receivers)
 
 
 @Kernel
@@ -172,7 +172,7 @@ def shift_along_x(
 
 @Kernel
 def reduce_along_x(
-    unit: Unit, rows: int, lines: Lines, buffer: Slab, width: int, strips: int, each_run: int, combine: Known
+    unit: Unit, rows: int, lines: Lines, buffer: Slab, width: int, panels: int, each_run: int, combine: Known
 ) -> None:
     """Partial sums stay in flight, where a vector is eight elements of one message. Only the roots store theirs.
 
@@ -181,18 +181,18 @@ def reduce_along_x(
     first, stop = share_of(lines, unit)
     runs, length = runs_of(buffer, buffer, stop - first, rows * width)
     table, needed = table_of(lines, first), -(-length // LANES)
-    parts = -(-needed * strips * LANES // _VECTORS_IN_FLIGHT)
+    parts = -(-needed * panels * LANES // _VECTORS_IN_FLIGHT)
     vectors = -(-needed // max(parts, 1))
-    flight = temporary(buffer, strips * LANES * vectors)
+    flight = temporary(buffer, panels * LANES * vectors)
     for line in range(first, first + runs):
         for start in range(0, length, max(vectors, 1) * LANES):
             row, elements = at(group_of(buffer, 0, line), start), min(vectors * LANES, length - start)
-            for strip in range(strips):
+            for panel in range(panels):
                 for i in range(0, elements, LANES):
-                    own = at(group_of(row, strip, 0), i)
+                    own = at(group_of(row, panel, 0), i)
                     for ahead in range(0, LANES, 2):
                         prefetch_at(own, vectors * LANES + ahead)
-                    transpose(own, at(flight, strip * LANES * vectors + (i >> LANE_BITS)), vectors)
+                    transpose(own, at(flight, panel * LANES * vectors + (i >> LANE_BITS)), vectors)
             for number in range(lines.messages):
                 sender, _, receiver, _ = message_of(table, number)
                 x, y = at(flight, sender * vectors), at(flight, receiver * vectors)

@@ -71,7 +71,7 @@ def multicast_along_y(
 def launch_along_x(
     unit: Unit, rows: int, width: int, lines: Lines, source: Slab, source_width: int, links: Slab
 ) -> None:
-    """A strip's senders put their messages on the links, as [message, line, row of the buffer, element]."""
+    """A panel's senders put their messages on the links, as [message, line, row of the buffer, element]."""
     pieces, elements = pieces_of(rows, source_width, source_width, width)
     for number in range(lines.messages):
         sender, sent, _, _ = message_of(table_of(lines, 0), number)
@@ -88,7 +88,7 @@ def launch_along_x(
 def receive_along_x(
     unit: Unit, rows: int, width: int, lines: Lines, links: Slab, target: Slab, target_width: int
 ) -> None:
-    """Each strip takes its own copies, just before it needs them."""
+    """Each panel takes its own copies, just before it needs them."""
     pieces, elements = pieces_of(rows, target_width, target_width, width)
     runs, length = runs_of(target, target, lines.stop - lines.start, elements)
     column = unit * LANES
@@ -106,7 +106,7 @@ def receive_along_x(
 
 
 @Kernel
-def deal(
+def kv_scatter(
     unit: Unit, tokens: Tokens, lines: Lines, source: Slab, width: int, offset: int, target: Slab, target_width: int
 ) -> None:
     """Each token passes down the whole column, and one row keeps it."""

@@ -33,7 +33,7 @@ class Matrix(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Product:
+class _Matmul:
     source: View
     source_step: int
     weights: View
@@ -77,7 +77,7 @@ def _blocks(total: Any, most: int) -> Iterator[tuple[Any, int]]:
             yield whole, size
 
 
-def _inputs(p: _Product, outputs: list[Any]) -> Iterator[tuple[Any, list[Vec]]]:
+def _inputs(p: _Matmul, outputs: list[Any]) -> Iterator[tuple[Any, list[Vec]]]:
     """A loop over the inputs, with each output's scale."""
     if p.scales.dtype == ABSENT:
         with _loop(I64(0), p.matrix.inputs) as i:
@@ -90,7 +90,7 @@ def _inputs(p: _Product, outputs: list[Any]) -> Iterator[tuple[Any, list[Vec]]]:
             yield i, scales
 
 
-def _block(p: _Product, tokens: list[Any], outputs: list[Any]) -> None:
+def _block(p: _Matmul, tokens: list[Any], outputs: list[Any]) -> None:
     """Each sum starts from the bias and takes the inputs in order, so the size of the block changes no result."""
     emit = builder.get()
     sources = [at(p.source, _plus(0, token, p.source_step)) for token in tokens]
@@ -145,7 +145,7 @@ def multiply(
     rows_ahead = emit.select(emit.icmp_signed(">", sweeps, I64(1)), matrix.outputs, I64(_OUTPUTS))
     ahead = at(weights, _choose(_plus(0, rows_ahead, matrix.inputs), ">", I64(_LEAST_AHEAD)))
     pace = emit.udiv(_plus(_OUTPUTS * weights.bits - 1, sweeps), sweeps)
-    p = _Product(
+    p = _Matmul(
         *(source, source_step, weights, scales, matrix, bias, adds, Vec.of(gate), target, target_step, accumulate),
         ahead=cgutils.alloca_once_value(emit, ahead.address),
         pace=pace,

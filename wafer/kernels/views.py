@@ -10,6 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
+from waferscale.wafer.ir.memory import BITS
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.formats import narrow, raw_type, widen
 from waferscale.wafer.kernels.simd import (
@@ -27,7 +28,6 @@ from waferscale.wafer.kernels.simd import (
     select,
     vector,
 )
-from waferscale.wafer.memory import BITS
 
 ABSENT = "absent"
 DTYPES = (ABSENT, *BITS)
@@ -46,13 +46,13 @@ def view_type(dtype: str) -> Any:
 
 
 class View(Traced):
-    """An address, and the bytes to the next row and to the next strip. A kernel is compiled for its storage type."""
+    """An address, and the bytes to the next row and to the next panel. A kernel is compiled for its storage type."""
 
     def __init__(self, value: Any, numba_type: Any) -> None:
         self.value, self.kind = value, numba_type
         self.dtype: str = numba_type.storage
         self.bits = BITS.get(self.dtype, 0)
-        self.address, self.row_bytes, self.strip_bytes = (builder.get().extract_value(value, n) for n in range(3))
+        self.address, self.row_bytes, self.panel_bytes = (builder.get().extract_value(value, n) for n in range(3))
 
     @classmethod
     def type_for(cls, given: Any) -> Any:
@@ -108,9 +108,9 @@ def at(view: View, element: int) -> View:
 
 
 @primitive
-def group_of(slab: View, strip: int, row: int) -> View:
+def group_of(slab: View, panel: int, row: int) -> View:
     """A slab's part on one group of eight cores."""
-    return slab.moved(strip, slab.strip_bytes).moved(row, slab.row_bytes)
+    return slab.moved(panel, slab.panel_bytes).moved(row, slab.row_bytes)
 
 
 @primitive

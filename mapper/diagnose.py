@@ -1,0 +1,112 @@
+"""Why a model does not fit: what ran out, where, and by how much."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal
+
+import numpy as np
+
+from waferscale.common.errors import WaferscaleError
+from waferscale.common.format import format_bytes
+from waferscale.mapper.partition.candidates import CandidateStages
+from waferscale.mapper.partition.place import place
+from waferscale.mapper.partition.strip_packing import tightest
+from waferscale.mapper.partition.strips import Layout, sides
+from waferscale.mapper.problem import MappingProblem, PlacedStage, title
+
+_PICTURED_WAFERS = 256
+"""Past this much overflow, laying out the part that fits is slow and shows nothing."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: Literal["total_sram", "core_budget", "no_rectangle"]
+    subject: str
+    """The operator, tensor or stage that found no room."""
+    needed_bytes: int
+    available_bytes: int
+    message: str
+    placed: tuple[PlacedStage, ...] = ()
+    """The stages that did find room, packed tightly."""
+
+
+class NoFit(WaferscaleError):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+def out_of_sram(problem: MappingProblem, wafers: int) -> Failure:
+    hardware, available, weights = (
+        problem.hardware,
+        wafers * problem.wafer_bytes,
+        problem.needed_bytes - problem.cache_bytes,
+    )
+    full = next(index for index, held in enumerate(accumulate(problem.op_bytes)) if held > available)
+    subject = problem.spec.ops[full].name
+    message = (
+        f"All the SRAM is not enough. Weights ({_size(weights)}) and cache ({_size(problem.cache_bytes)}) need "
+        f"{_size(problem.needed_bytes)}, and {wafers * hardware.cores:,} cores have {_size(available)} once "
+        f"each has kept {hardware.code_reserve_bytes:,} B for code. It runs out at {subject}."
+    )
+    placed: tuple[PlacedStage, ...] = ()
+    if problem.least_wafers <= _PICTURED_WAFERS:
+        candidates = CandidateStages(problem, None)
+        placed = place(candidates, [strip for strip in tightest(candidates) if strip.wafer < wafers])
+    return Failure("total_sram", subject, problem.needed_bytes, available, message, placed)
+
+
+def out_of_room(candidates: CandidateStages, layout: Layout, wafers: int) -> Failure:
+    """The bytes would fit, but not as rectangles whose every core keeps its budget. `layout` is the tightest found."""
+    kept, rest = (
+        [strip for strip in layout if strip.wafer < wafers],
+        [strip for strip in layout if strip.wafer >= wafers],
+    )
+    placed, hardware = place(candidates, kept), candidates.problem.hardware
+    if (stuck := layout[-1].slots[-1].stop if layout else 0) < len(candidates.clusters):
+        return _over_budget(candidates, stuck, placed)
+    across, along = sides(hardware, layout[0].vertical)
+    last_wafer = [strip for strip in kept if strip.wafer == wafers - 1]
+    gaps = [(across - sum(strip.width for strip in last_wafer), along)]
+    gaps += [(strip.width, along - sum(slot.length for slot in strip.slots)) for strip in last_wafer]
+    width, height = max(gaps, key=lambda gap: gap[0] * gap[1])[:: 1 if layout[0].vertical else -1]
+    first = rest[0].slots[0]
+    subject = title(candidates.problem.spec, candidates.shards(first.start, first.stop))
+    needed, available = (
+        cores * hardware.sram_bytes for cores in (sum(strip.width for strip in rest) * along, width * height)
+    )
+    room = f"the largest free rectangle is {width}x{height} ({_size(available)})" if available else "no core is free"
+    message = (
+        f"There is no room for a rectangle. From {subject} on, the stages need strips of mesh with "
+        f"{needed // hardware.sram_bytes:,} more cores ({_size(needed)}), and {room}. Padding, buffers and the gaps "
+        f"between rectangles take what the {_size(candidates.problem.needed_bytes)} of weights and cache leave."
+    )
+    return Failure("no_rectangle", subject, needed, available, message, placed)
+
+
+def _over_budget(candidates: CandidateStages, cluster: int, placed: tuple[PlacedStage, ...]) -> Failure:
+    """A cluster that no rectangle can hold, shown on the one that comes closest."""
+    problem, table, shards = candidates.problem, candidates.table, candidates.shards(cluster, cluster + 1)
+    each = [table.of(shard) for shard in shards]
+    needed = sum(cost.resident_bytes for cost in each) + np.max([cost.scratch_bytes for cost in each], axis=0)
+    needed = needed + problem.hardware.sram_bytes - table.room_bytes([candidates.clusters[cluster]])
+    region = candidates.fixed(cluster, cluster + 1)
+    width, height = region or (problem.hardware.width, problem.hardware.height)
+    allowed = table.exactly(*region) if region else table.on_mesh
+    at = np.unravel_index(np.where(allowed, needed, needed.max() + 1).argmin(), table.shape)
+    sizes = {
+        buffer.name: int(np.broadcast_to(buffer.bytes, table.shape)[at])
+        for shard, cost in zip(shards, each, strict=True)
+        for buffer in (*cost.builder.resident, *cost.builder.scratch)
+    }
+    largest = max(sizes, key=sizes.__getitem__)
+    message = (
+        f"One core's budget is not enough. Even on {width}x{height} cores, {title(problem.spec, shards)} needs "
+        f"{int(needed[at]):,} B on each, with {problem.hardware.code_reserve_bytes:,} B of code, and a core has "
+        f"{problem.hardware.sram_bytes:,} B. The largest buffer is {largest}, of {sizes[largest]:,} B."
+    )
+    return Failure("core_budget", largest, int(needed[at]), problem.hardware.sram_bytes, message, placed)
+
+
+def _size(size_bytes: int) -> str:
+    return format_bytes(size_bytes, binary=False)

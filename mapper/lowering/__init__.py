@@ -1,0 +1,1 @@
+"""From placed stages to a verified Program."""

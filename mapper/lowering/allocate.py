@@ -1,0 +1,50 @@
+"""Addresses in a core's SRAM: code, then weights and cache, then activations, then scratch that operators reuse."""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain
+
+from waferscale.wafer.ir.memory import Buffer
+from waferscale.wafer.ir.program import Step
+
+
+def in_a_row(buffers: Iterable[Buffer], start: int) -> tuple[dict[Buffer, int], int]:
+    """Each buffer's address, and the next free one."""
+    addresses = {}
+    for buffer in buffers:
+        addresses[buffer] = start
+        start += buffer.bytes
+    return addresses, start
+
+
+def lifetimes(steps: Sequence[Step]) -> dict[Buffer, range]:
+    """From the first step that touches each buffer to the last."""
+    spans: dict[Buffer, range] = {}
+    for index, step in enumerate(steps):
+        for buffer in (*step.reads(), *step.writes()):
+            spans[buffer] = range(spans[buffer].start if buffer in spans else index, index + 1)
+    return spans
+
+
+def reusing(buffers: Sequence[Buffer], steps: Sequence[Step]) -> dict[Buffer, int]:
+    """Offsets from 0. Buffers that are never live together shard a shelf, and each rests on those below that it meets.
+
+    The shelves depend on lifetimes alone. So a pass with fewer tokens or a shorter span never needs more room, as it
+    could if the sizes chose the order. Buffers that last one step go on top, which keeps the end within what the mapper
+    budgets while it searches: the sum of the others, and those of any one step.
+    """
+    spans = lifetimes(steps)
+
+    def meet(a: Buffer, b: Buffer) -> bool:
+        return spans[a].start < spans[b].stop and spans[b].start < spans[a].stop
+
+    tiers: list[list[Buffer]] = []
+    for buffer in buffers:
+        if len(spans[buffer]) > 1:
+            tier = next((tier for tier in tiers if not any(meet(buffer, other) for other in tier)), None)
+            if tier is None:
+                tiers.append(tier := [])
+            tier.append(buffer)
+    offsets: dict[Buffer, int] = {}
+    for buffer in (*chain(*tiers), *(buffer for buffer in buffers if len(spans[buffer]) == 1)):
+        offsets[buffer] = max((at + other.bytes for other, at in offsets.items() if meet(buffer, other)), default=0)
+    return offsets

@@ -1,0 +1,105 @@
+"""From a mapping to a verified Program."""
+
+from dataclasses import replace
+
+from waferscale.mapper.lowering.allocate import in_a_row, reusing
+from waferscale.mapper.lowering.builder import Builder, Pass
+from waferscale.mapper.lowering.rules import build
+from waferscale.mapper.lowering.verify import verify
+from waferscale.mapper.problem import Mapping, MappingProblem, PlacedStage, Shard
+from waferscale.wafer.analysis.timing import Cost, handover_cost
+from waferscale.wafer.ir.memory import Buffer
+from waferscale.wafer.ir.program import Multicast, Origin, Program, Stage, Step, Transfer
+
+
+def decode_program(mapping: Mapping, tokens: int, span: int) -> Program:
+    """One token from each of `tokens` sequences, from their ids to the next ids."""
+    return _lower(mapping, Pass(tokens, span), len(mapping.problem.spec.ops))
+
+
+def prefill_program(mapping: Mapping, tokens: int, span: int, algorithm: str) -> Program:
+    """`tokens` consecutive tokens of one sequence into the cache. Nothing after the last layer runs."""
+    return _lower(mapping, Pass(tokens, span, algorithm), prefill_ops(mapping.problem))
+
+
+def prefill_ops(problem: MappingProblem) -> int:
+    return 1 + max(index for index, op in enumerate(problem.spec.ops) if op.layer is not None)
+
+
+def crossing(problem: MappingProblem, shard: Shard) -> list[str]:
+    """The activations that a stage must receive to start at this shard."""
+    return sorted({*problem.live[shard.index], *([] if shard.first else [shard.op.writes])})
+
+
+def _lower(mapping: Mapping, work: Pass, ops: int) -> Program:
+    problem = mapping.problem
+    builders = [
+        Builder(problem, index, placed.region.rows, placed.region.columns, work)
+        for index, placed in enumerate(mapping.stages)
+    ]
+    steps: list[Step] = []
+    scratch: list[dict[Buffer, int]] = []
+    for b, placed in zip(builders, mapping.stages, strict=True):
+        if b.stage and placed.shards[0].index < ops:
+            steps += transfers(builders[b.stage - 1], b, mapping.stages[b.stage - 1], placed)
+        scratch.append({})
+        for shard in placed.shards:
+            if shard.index < ops:
+                build(b, shard)
+                steps += b.steps
+                scratch[-1] |= reusing(b.scratch, b.steps)
+            else:  # Its weights stay where they are, though it does not run.
+                activations = dict(b.activations)
+                build(b, shard)
+                b.activations = activations
+    stages = tuple(map(_stage, builders, mapping.stages, scratch))
+    loads = tuple(load for b in builders for load in b.loads)
+    program = Program(problem.hardware, stages, loads, tuple(steps), work.tokens, work.span)
+    verify(program, problem.spec)
+    return program
+
+
+def _stage(b: Builder, placed: PlacedStage, scratch: dict[Buffer, int]) -> Stage:
+    resident = sorted(b.resident, key=lambda buffer: buffer.use == "cache")
+    addresses, start = in_a_row([*resident, *b.activations.values()], b.problem.hardware.code_reserve_bytes)
+    return Stage(placed.name, placed.region, addresses | {buffer: start + at for buffer, at in scratch.items()})
+
+
+def transfers(sender: Builder, receiver: Builder, here: PlacedStage, there: PlacedStage) -> list[Step]:
+    """An activation that only the roots hold leaves from them, or is first copied out if their routes would jam."""
+    problem, before, after = sender.problem, here.shards[-1].op, there.shards[0].op
+    origin = Origin(f"to {there.shards[0].name}", "transfer", after.layer if before.layer == after.layer else None)
+    on_roots = problem.kept_on_roots & {shard.op.writes for shard in here.shards}
+
+    def cost(step: Step) -> Cost:
+        return handover_cost(step, here.region, there.region, sender.work.tokens, problem.hardware)
+
+    def quicker(step: Transfer) -> Transfer:
+        return min((step, replace(step, diagonal=True)), key=lambda way: cost(way).cycles)
+
+    copies: list[Step] = []
+    steps: list[Step] = []
+    for name in crossing(problem, there.shards[0]):
+        step = Transfer(
+            origin=origin,
+            stage=sender.stage,
+            source=sender.activation(name),
+            target=receiver.activation(name),
+            features=None if name in ("route", "best") else problem.spec.hidden,
+            follows=bool(steps),
+        )
+        if sender.shards_tokens:
+            steps.append(step)
+        elif name not in on_roots:
+            steps.append(quicker(step))
+        else:
+            direct = quicker(replace(step, roots_of=sender.along("x")))
+            copy = Multicast(origin=origin, stage=sender.stage, buffer=step.source, group=sender.along("x"))
+            leaving, copying = cost(direct), cost(copy)
+            copied = quicker(step) if leaving.contention > copying.cycles else None
+            if copied and copying.plus(cost(copied)).cycles < leaving.cycles:
+                copies.append(copy)
+                steps.append(copied)
+            else:
+                steps.append(direct)
+    return copies + steps

@@ -1,0 +1,144 @@
+"""The one check that every Program passes before anything reads it.
+
+The kernels check no bounds, so a fault that got past here would silently use another core's memory.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from waferscale.common.errors import WaferscaleError
+from waferscale.mapper.lowering.allocate import lifetimes
+from waferscale.models.ops import LMHead
+from waferscale.models.spec import ModelSpec
+from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir.memory import Buffer
+from waferscale.wafer.ir.program import (
+    Collective,
+    Compute,
+    DistributedGemm,
+    Group,
+    Multicast,
+    Program,
+    Reduce,
+    Region,
+    Stage,
+    Step,
+)
+
+
+class InvalidProgram(WaferscaleError):
+    """From the mapper, this is a bug. From a saved mapping or a program written by hand, it is bad input."""
+
+
+class OverBudget(InvalidProgram):
+    def __init__(self, stage: Stage, hardware: Hardware) -> None:
+        largest = max(stage.addresses, key=lambda buffer: buffer.bytes)
+        super().__init__(
+            f"Each core of stage {stage.name} needs {stage.end:,} B of SRAM and has {hardware.sram_bytes:,} B. "
+            f"Its largest buffer is {largest.name}, of {largest.bytes:,} B."
+        )
+        self.stage = stage
+
+
+def verify(program: Program, spec: ModelSpec | None = None) -> None:
+    """With a model, also that each of its parameters has a home, and that no core reads what only roots hold."""
+    verify_regions([(stage.name, stage.region) for stage in program.stages], program.hardware)
+    for stage in program.stages:
+        if stage.end > program.hardware.sram_bytes:
+            raise OverBudget(stage, program.hardware)
+    _steps(program)
+    spans = lifetimes(program.steps)
+    for stage in program.stages:
+        _memory(stage, spans, range(len(program.steps)), program.hardware)
+    if spec:
+        _homes(program, spec)
+        _holders(program)
+
+
+def verify_regions(regions: Sequence[tuple[str, Region]], hardware: Hardware) -> None:
+    """Regions lie on the mesh and apart. XY routes between cores of a mesh stay on it, so this covers them too."""
+    wafers = defaultdict(list)
+    for name, at in regions:
+        inside = 0 <= at.x < at.x + at.width <= hardware.width and 0 <= at.y < at.y + at.height <= hardware.height
+        if not inside or at.wafer < 0:
+            mesh = f"{hardware.width}x{hardware.height}"
+            raise InvalidProgram(f"Stage {name}, {at.width}x{at.height} at {at.x},{at.y}, is off the {mesh} mesh.")
+        wafers[at.wafer].append((name, at))
+    for neighbours in wafers.values():
+        above: list[tuple[str, Region]] = []
+        for name, a in sorted(neighbours, key=lambda each: each[1].y):
+            above = [(other, b) for other, b in above if b.y + b.height > a.y]
+            for other, b in above:
+                if a.x < b.x + b.width and b.x < a.x + a.width:
+                    raise InvalidProgram(f"Stages {other} and {name} overlap on wafer {a.wafer}.")
+            above.append((name, a))
+
+
+def _steps(program: Program) -> None:
+    filled = {buffer for load in program.loads for buffer in load.tile.buffers}
+    for number, step in enumerate(program.steps):
+        reads, writes = step.reads(), step.writes()
+        for buffer in (*reads, *writes):
+            if buffer not in program.stages[buffer.stage].addresses:
+                raise _fault(number, step, f"uses {buffer.name}, which has no address")
+            if buffer.stage != step.stage and (step.kind != "transfer" or buffer in reads):
+                raise _fault(number, step, f"reaches into another stage for {buffer.name}")
+        for buffer in reads:
+            if buffer not in filled and buffer.use != "cache":
+                raise _fault(number, step, f"reads {buffer.name} before anything writes it")
+        filled.update(writes)
+        if isinstance(step, Compute | DistributedGemm) and not step.operation.in_bounds():
+            raise _fault(number, step, f"runs {type(step.operation).__name__} on buffers whose shapes do not agree")
+        if isinstance(step, Collective) and not 0 < step.width <= step.buffer.width:
+            raise _fault(number, step, f"sends more than {step.buffer.name} holds")
+        region = program.stages[step.stage].region
+        for group in (step.roots_of, step.group if isinstance(step, Collective) else None):
+            if group and not 0 < group.cores * group.runs <= (region.columns if group.axis == "x" else region.rows):
+                raise _fault(number, step, "leaves its region")
+
+
+def _holders(program: Program) -> None:
+    """After a reduction, or a step for the roots, only those roots hold the buffer, until they multicast it."""
+    on_roots: dict[Buffer, set[Group]] = {}
+    for number, step in enumerate(program.steps):
+        working = {step.roots_of} if step.roots_of else set()
+        reading = working | {step.group} if isinstance(step, Multicast) else working
+        for buffer in step.reads():
+            if buffer in on_roots and not on_roots[buffer] <= reading:
+                raise _fault(number, step, f"reads {buffer.name} on cores that have no copy of it")
+        for buffer in step.writes():
+            if buffer.stage == step.stage:  # A transfer fans out on arrival.
+                on_roots[buffer] = working | {step.group} if isinstance(step, Reduce) else working
+
+
+def _fault(number: int, step: Step, what: str) -> InvalidProgram:
+    return InvalidProgram(f"Step {number} ({step.kind}, {step.origin.name}) {what}.")
+
+
+def _memory(stage: Stage, spans: dict[Buffer, range], always: range, hardware: Hardware) -> None:
+    """No two buffers shard bytes while both are live, and none lies in the code."""
+    below: list[tuple[Buffer, int, range]] = []
+    for buffer, address in sorted(stage.addresses.items(), key=lambda item: item[1]):
+        if address < hardware.code_reserve_bytes:
+            raise InvalidProgram(f"{buffer.name} lies in the code reserve of stage {stage.name}.")
+        span = spans.get(buffer, range(0)) if buffer.use == "buffers" else always
+        below = [entry for entry in below if entry[1] > address]
+        for other, _, other_span in below:
+            if span.start < other_span.stop and other_span.start < span.stop:
+                raise InvalidProgram(f"{buffer.name} and {other.name} overlap in stage {stage.name}.")
+        below.append((buffer, address + buffer.bytes, span))
+
+
+def _homes(program: Program, spec: ModelSpec) -> None:
+    housed = Counter[str]()
+    for load in program.loads:
+        region = program.stages[load.tile.values.stage].region
+        cores = {"x": region.columns, "y": region.rows}
+        each = (load.inputs.covered(cores[load.inputs.axis]) if load.inputs else 1) * len(load.experts or [0])
+        for name, sharding in load.parts:
+            housed[name.replace(".{}", "")] += sharding.covered(cores[sharding.axis]) * each
+    for op in spec.ops:
+        owner = op.tied_to if isinstance(op, LMHead) and op.tied_to else op.name
+        for tensor in (*op.matrices(), *op.vectors(), *op.extras):
+            if (missing := tensor.size - housed[f"{owner}.{tensor.role}"]) > 0:
+                raise InvalidProgram(f"{missing:,} weights of {owner}.{tensor.role} are on no core.")

@@ -1,0 +1,1 @@
+"""The solvers that cut the operator graph into stages, and shape and place them."""

@@ -1,0 +1,115 @@
+"""Where the operator graph may be cut: large operators are split into pieces, and light ones join a neighbour.
+
+Every cut is a prefix of the topological order, so the stages always form a pipeline.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from waferscale.common.errors import InputError
+from waferscale.common.limits import MAX_REGIONS
+from waferscale.mapper.problem import MappingProblem, Shard, extent
+from waferscale.wafer.ir.memory import cdiv
+
+_LIGHT = 8
+"""An operator is light beside one this many times its size."""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """What lies between two neighbouring cuts."""
+
+    shards: tuple[Shard, ...]
+    layers: range
+    activations: frozenset[str]
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        return *(shard.kind for shard in self.shards), bool(self.layers), self.activations
+
+
+def coarsen(problem: MappingProblem) -> list[Cluster]:
+    if problem.region and not problem.layers_per_stage:
+        layers = [index for index in problem.graph if problem.spec.ops[index].layer is not None]
+        if (
+            stages := sum(problem.op_bytes[index] for index in layers) // _room_bytes(problem, layers[0])
+        ) > MAX_REGIONS:
+            raise InputError(
+                f"--region {problem.region[0]}x{problem.region[1]} would cut the model into over {stages:,} stages, "
+                f"and the limit is {MAX_REGIONS:,}. Choose a larger region."
+            )
+    pieces = [piece for index in problem.graph for piece in _split(problem, index)]
+    cuts = [0, *(at for at in range(1, len(pieces)) if _may_cut(problem, pieces[at - 1], pieces[at])), len(pieces)]
+    clusters = []
+    for start, stop in pairwise(cuts):
+        shards = tuple(pieces[start:stop])
+        layers = [shard.op.layer for shard in shards if shard.op.layer is not None]
+        clusters.append(
+            Cluster(shards, range(layers[0], layers[-1] + 1) if layers else range(0), problem.activations(shards))
+        )
+    return clusters
+
+
+def merge(clusters: Sequence[Cluster]) -> tuple[Shard, ...]:
+    """A stage's shards: pieces of one operator that meet in a stage run as one."""
+    shards: list[Shard] = []
+    for cluster in clusters:
+        for piece in cluster.shards:
+            last = shards[-1] if shards and shards[-1].index == piece.index else None
+            if last and last.outer == piece.outer:
+                shards[-1] = replace(last, inner=range(last.inner.start, piece.inner.stop))
+            elif last and last.inner == piece.inner and len(piece.inner) == extent(piece.op)[1]:
+                shards[-1] = replace(last, outer=range(last.outer.start, piece.outer.stop))
+            else:
+                shards.append(piece)
+    return tuple(shards)
+
+
+def _room_bytes(problem: MappingProblem, index: int) -> int:
+    """The most that a stage holding this operator could have."""
+    if problem.region and problem.spec.ops[index].layer is not None:
+        return problem.region[0] * problem.region[1] * problem.hardware.usable_bytes
+    return problem.wafer_bytes
+
+
+def _split(problem: MappingProblem, index: int) -> Iterator[Shard]:
+    """Pieces small enough to fill the end of a wafer. A model of very many wafers gets fewer, to stay quick."""
+    whole = Shard.whole(index, problem.spec.ops[index])
+    if problem.layers_per_stage and whole.op.layer is not None:
+        yield whole
+        return
+    room, size = _room_bytes(problem, index), problem.op_bytes[index]
+    stages = problem.needed_bytes / room
+    count = cdiv(size * (16 if stages <= 64 else 8 if stages <= 512 else 4), room)
+    outer, inner = extent(whole.op)
+    if outer > 1 and (inner == 1 or 2 * size <= outer * room):
+        yield from (replace(whole, outer=part) for part in _parts(outer, count))
+    else:  # Even one expert, or one KV head, is a large part of a wafer.
+        for one in range(outer):
+            parts = _parts(inner, cdiv(count, outer))
+            yield from (replace(whole, outer=range(one, one + 1), inner=part) for part in parts)
+
+
+def _parts(size: int, count: int) -> list[range]:
+    step = cdiv(size, max(count, 1))
+    return [range(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _may_cut(problem: MappingProblem, before: Shard, after: Shard) -> bool:
+    if problem.layers_per_stage and None not in (before.op.layer, after.op.layer):
+        assert after.op.layer is not None
+        return before.op.layer != after.op.layer and after.op.layer % problem.layers_per_stage == 0
+    if before.index == after.index or (before.op.layer is None) != (after.op.layer is None):
+        return True
+
+    # Contract heavy edges: no cut here if moving it past a light operator would carry fewer bytes.
+    def crossing(index: int) -> int:
+        return sum(problem.live[index].values())
+
+    def light(index: int, beside: int) -> bool:
+        return problem.op_bytes[index] * _LIGHT <= min(problem.op_bytes[beside], _room_bytes(problem, index) // _LIGHT)
+
+    earlier = light(before.index, after.index) and crossing(before.index) < crossing(after.index)
+    later = light(after.index, before.index) and crossing(after.index + 1) < crossing(after.index)
+    return not (earlier or later)

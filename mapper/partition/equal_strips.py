@@ -1,0 +1,198 @@
+"""Choose the cuts and each stage's length, at the least cost that fits a tape of equal strips.
+
+1. Going backwards, find the least tape that each remainder of the model needs. That decides whether it fits.
+2. Relax the tape's end into a price on length, which bounds the cost of each remainder and ranks the choices of strips.
+3. Going forwards, keep at each cut the most promising (position, cost) pairs that can still finish.
+4. Refine the lengths within each strip.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from waferscale.mapper.partition.candidates import CandidateStages, Floats
+from waferscale.mapper.partition.refine import refine
+from waferscale.mapper.partition.strips import NEVER, EqualStrips, Layout, Slot, advance
+from waferscale.wafer.analysis.timing import link_latency_cycles
+from waferscale.wafer.ir.memory import Ints, cdiv
+
+_MULTIPLIERS = np.array([0, *2.0 ** np.arange(-7, 9)])
+"""On length, in clusters of the least cost over the tape's length."""
+
+
+@dataclass(frozen=True)
+class _Options:
+    """[kind, strips, option]: a few lengths for each candidate stage, from its shortest to its cheapest."""
+
+    length: Ints
+    cost: Floats
+
+
+def _length_needed(candidates: CandidateStages, lengths: Ints, strip_length: Ints) -> Ints:
+    """[cut, strips]: the tape that the clusters after each cut take, when packed as tightly as `lengths` allow."""
+    needed = np.zeros((len(candidates.clusters) + 1, len(strip_length)), np.int64)
+    for start in reversed(range(len(candidates.clusters))):
+        after = advance(needed[candidates.ends[start]], lengths[candidates.kinds[start]], strip_length)
+        needed[start] = after.min(axis=0, initial=NEVER)
+    return needed
+
+
+def wafers_needed(candidates: CandidateStages) -> Ints:
+    """For each choice of strips; `NEVER` if no number of wafers is enough."""
+    widths = candidates.sizes.searchsorted([strips.width for strips in candidates.strips])
+    shortest = candidates.shortest[:, [int(strips.vertical) for strips in candidates.strips], widths]
+    room = _length_needed(candidates, shortest, np.array([strips.length for strips in candidates.strips]))[0]
+    return np.where(room < NEVER, cdiv(room, np.array([strips.wafer_length for strips in candidates.strips])), NEVER)
+
+
+class EqualStripSearch:
+    """Layouts on at most `wafers` wafers, which `wafers_needed` must have found to be enough."""
+
+    def __init__(self, candidates: CandidateStages, wafers: int) -> None:
+        self._candidates = candidates
+        usable = np.flatnonzero(wafers_needed(candidates) <= wafers)
+        self._strips = [candidates.strips[index] for index in usable]
+        self._strip_length = np.array([strips.length for strips in self._strips])
+        self._room = wafers * np.array([strips.wafer_length for strips in self._strips])
+        self._options = _thin(candidates, usable, 64 if len(candidates.clusters) <= 16 else 14)
+
+    def least_bottleneck(self) -> float:
+        """The least time for the slowest stage at which the model still fits."""
+        options = self._options
+        levels = np.unique(options.cost[np.isfinite(options.cost)])
+        low, high = -1, len(levels) - 1
+        while high - low > 1 and (low < 0 or levels[high] > 1.002 * levels[low]):
+            middle = (low + high) // 2
+            lengths = np.where(options.cost <= levels[middle], options.length, NEVER).min(axis=2)
+            fits = (_length_needed(self._candidates, lengths, self._strip_length)[0] <= self._room).any()
+            low, high = (low, middle) if fits else (middle, high)
+        return float(levels[high])
+
+    def layouts(self, slowest: float = np.inf, stage_cost: float = 0.0) -> Iterator[Layout]:
+        """The cheapest in each promising choice of strips, with no stage over `slowest`, at `stage_cost` a stage."""
+        candidates, room, allowed = self._candidates, self._room, self._options.cost <= slowest
+        options = _Options(
+            np.where(allowed, self._options.length, NEVER), np.where(allowed, self._options.cost + stage_cost, np.inf)
+        )
+        least = options.length.min(axis=2)
+        needed = _length_needed(candidates, least, self._strip_length)
+        # The ends of strips that even the tightest packing leaves empty are no use to any other.
+        latest, wasted = room - needed, needed - _length_needed(candidates, least, np.full_like(room, 4 * NEVER))
+        multipliers, relaxed = _relax(candidates, options, room)
+        bound = np.where(latest[0] >= 0, (relaxed[0] - multipliers * (room - wasted[0])[:, None]).max(axis=1), np.inf)
+        for at in np.argsort(bound, kind="stable")[: max(3, 100 // len(candidates.clusters))]:
+            if bound[at] < np.inf:
+                guide = _Guide(latest[:, at], room[at] - wasted[:, at], multipliers[at], relaxed[:, at])
+                slots = _search(
+                    candidates, self._strips[at], _Options(options.length[:, at], options.cost[:, at]), guide
+                )
+                yield refine(candidates, self._strips[at].fill(slots), slowest)
+
+
+def _thin(candidates: CandidateStages, usable: Ints, count: int) -> _Options:
+    costs = candidates.costs[:, usable]
+    first, best = np.isfinite(costs).argmax(axis=2)[..., None], costs.argmin(axis=2)[..., None]
+    count = min(count, len(candidates.sizes))
+    # Closer together at the short end, where a little length buys the most.
+    steps = np.arange(count)
+    index = np.minimum(
+        first + np.maximum(steps, ((best - first) * (steps / max(count - 1, 1)) ** 1.5).astype(np.int64)), best
+    )
+    # Each option falls back to the cheapest length that is no longer.
+    cheapest = np.minimum.accumulate(costs, axis=2)
+    improves = np.concatenate([cheapest[..., :1] < np.inf, cheapest[..., 1:] < cheapest[..., :-1]], axis=2)
+    where = np.maximum.accumulate(improves * np.arange(costs.shape[2], dtype=np.int16), axis=2)
+    index = np.take_along_axis(where, index, axis=2).astype(np.int64)
+    cost = np.take_along_axis(costs, index, axis=2).astype(np.float64)
+    return _Options(np.where(np.isfinite(cost), candidates.sizes[index], NEVER), cost)
+
+
+def _relax(candidates: CandidateStages, options: _Options, room: Ints) -> tuple[Floats, Floats]:
+    """Prices [strips, price], and [cut, strips, price]: the least cost + price x length of each remainder."""
+
+    def backwards(each: Floats) -> Floats:
+        rest = np.zeros((len(candidates.clusters) + 1, *each.shape[1:]))
+        for start in reversed(range(len(candidates.clusters))):
+            rest[start] = (each[candidates.kinds[start]] + rest[candidates.ends[start]]).min(axis=0, initial=np.inf)
+        return rest
+
+    free = backwards(options.cost.min(axis=2))[0]
+    multipliers = np.outer(np.where(np.isfinite(free), free, 0) / room, _MULTIPLIERS)
+    each = np.stack(
+        [(options.cost + options.length * multiplier[:, None]).min(axis=2) for multiplier in multipliers.T], axis=2
+    )
+    return multipliers, backwards(each)
+
+
+@dataclass(frozen=True)
+class _Guide:
+    """For each cut: the latest position that can still finish, and what bounds the cost of finishing."""
+
+    latest: Ints
+    usable_end: Ints
+    multipliers: Floats
+    relaxed: Floats
+
+    def remaining_cost(self, cut: int, position: Ints) -> Floats:
+        bounds = self.relaxed[cut] - np.outer(self.usable_end[cut] - position, self.multipliers)
+        return np.asarray(bounds.max(axis=1))
+
+
+def _search(candidates: CandidateStages, room: EqualStrips, options: _Options, guide: _Guide) -> list[Slot]:
+    count = len(candidates.clusters)
+    crossing = link_latency_cycles(candidates.problem.hardware) if candidates.measure == "cycles" else 0.0
+    width = int(np.clip(1500 // count, 6, 256))
+    starts = np.repeat(np.arange(count), [len(ends) for ends in candidates.ends])
+    stops, kinds = np.concatenate(candidates.ends), np.concatenate(candidates.kinds)
+    order = np.argsort(stops, kind="stable")
+    arriving = np.split(order, np.searchsorted(stops[order], np.arange(1, count + 1)))
+
+    position, cost = np.zeros((count + 1, width), np.int64), np.full((count + 1, width), np.inf)
+    came_from = np.zeros((count + 1, width, 3), np.int64)
+    cost[0, 0] = 0
+    for stop in range(1, count + 1):
+        edges = arriving[stop]
+        if guide.latest[stop] < 0 or not len(edges):
+            continue
+        before, kind = starts[edges], kinds[edges]
+        at = advance(position[before][:, :, None], options.length[kind][:, None], room.length)
+        total = cost[before][:, :, None] + options.cost[kind][:, None]
+        live = np.flatnonzero((at <= guide.latest[stop]) & (total < np.inf))
+        if not len(live):
+            continue
+        live = live[_frontier(at.ravel()[live], total.ravel()[live])]
+        places, costs = at.ravel()[live], total.ravel()[live]
+        promise = costs + crossing * ((places - 1) // room.wafer_length) + guide.remaining_cost(stop, places)
+        keep = _diverse(promise, width)
+        position[stop, : len(keep)], cost[stop, : len(keep)] = places[keep], costs[keep]
+        edge, label, option = np.unravel_index(live[keep], at.shape)
+        came_from[stop, : len(keep)] = np.stack([edges[edge], label, option], axis=1)
+
+    final = cost[count] + crossing * ((position[count] - 1) // room.wafer_length)
+    slots, stop, chosen = [], count, int(final.argmin())
+    while stop:
+        way, earlier, taken = map(int, came_from[stop, chosen])
+        slots.append(Slot(int(starts[way]), stop, int(kinds[way]), int(options.length[kinds[way], taken])))
+        stop, chosen = int(starts[way]), earlier
+    return slots[::-1]
+
+
+def _frontier(position: Ints, cost: Floats) -> Ints:
+    """By rising position, the pairs that are cheaper than every earlier one."""
+    places = position - position.min()
+    cheapest = np.full(places.max() + 1, np.inf)
+    np.minimum.at(cheapest, places, cost)
+    best = np.flatnonzero(cost == cheapest[places])
+    best = best[np.unique(places[best], return_index=True)[1]]
+    return best[cost[best] < np.minimum.accumulate(np.concatenate([[np.inf], cost[best][:-1]]))]
+
+
+def _diverse(promise: Floats, width: int) -> Ints:
+    """The most promising pair from each of `width` stretches of the frontier around the very best."""
+    if len(promise) <= width:
+        return np.arange(len(promise))
+    near = np.sort(np.argsort(promise)[: 4 * width])
+    edges = np.arange(width + 1) * len(near) // width
+    stretch = np.searchsorted(edges, np.arange(len(near)), side="right")
+    return near[np.lexsort((promise[near], stretch))[edges[:-1]]]

@@ -1,0 +1,188 @@
+"""What the mapper is asked, and what it answers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from waferscale.models.graph import operator_graph
+from waferscale.models.ops import MLP, Attention, Embed, Experts, LMHead, Mixer, Norm, Op, Router
+from waferscale.models.sizes import kv_elements, op_weight_bytes, state_elements, weight_bytes
+from waferscale.models.spec import ModelSpec
+from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir.memory import BITS
+from waferscale.wafer.ir.program import Region
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+OBJECTIVES = ("latency", "cores", "throughput")
+STRATEGIES = ("optimiser", "first-fit", "random")
+GEMM_ALGORITHMS = ("broadcast", "meshgemm", "cannon", "summa")
+MIXER_SLICES = 64
+
+
+@dataclass(frozen=True, eq=False)
+class MappingProblem:
+    """All that a mapping depends on. The prompt, the phase and the position are not here."""
+
+    spec: ModelSpec
+    hardware: Hardware
+    context: int
+    batch: int = 1
+    wafers: int | None = 1
+    """None asks for the fewest that fit."""
+    kv_dtype: str = "fp16"
+    activation_dtype: str = "fp32"
+    objective: str = "latency"
+    region: tuple[int, int] | None = None
+    layers_per_stage: int | None = None
+    strategy: str = "optimiser"
+    seed: int = 0
+    reduce: str | None = None
+    """Force one algorithm on every reduction."""
+    product: str | None = None
+    """Force one of `GEMM_ALGORITHMS` on prefill, and keep room for its buffers."""
+    microbatch: int = 1
+    """Keep room for the buffers of this many tokens in one pass."""
+
+    @property
+    def can_shard_tokens(self) -> bool:
+        """Distributed GEMMs move tokens in fixed blocks, which routed and recurrent operators cannot follow."""
+        return not any(isinstance(op, Router | Mixer) for op in self.spec.ops)
+
+    @cached_property
+    def graph(self) -> "nx.DiGraph[int]":
+        kv_bytes, activation_bytes = BITS[self.kv_dtype] // 8, BITS[self.activation_dtype] // 8
+        return operator_graph(self.spec, self.context, kv_bytes, activation_bytes)
+
+    @cached_property
+    def op_bytes(self) -> list[int]:
+        """The SRAM that each operator needs for its weights and the whole batch's cache, before any padding."""
+        return [
+            node["sram_bytes"] + (self.batch - 1) * (node["sram_bytes"] - op_weight_bytes(node["op"]))
+            for node in self.graph.nodes.values()
+        ]
+
+    @property
+    def cache_bytes(self) -> int:
+        """Of the whole batch, with any recurrent state."""
+        kv, state = kv_elements(self.spec, self.context), state_elements(self.spec)
+        return self.batch * (kv * BITS[self.kv_dtype] + state * BITS[self.activation_dtype]) // 8
+
+    @cached_property
+    def needed_bytes(self) -> int:
+        """The least SRAM that any mapping needs: a tied table counts once."""
+        return weight_bytes(self.spec) + self.cache_bytes
+
+    @property
+    def wafer_bytes(self) -> int:
+        return self.hardware.cores * self.hardware.usable_bytes
+
+    @property
+    def least_wafers(self) -> int:
+        """The lower bound from bytes alone."""
+        return -(-self.needed_bytes // self.wafer_bytes)
+
+    @cached_property
+    def live(self) -> list[dict[str, int]]:
+        """The activations that cross a cut before each operator, with their bytes a token."""
+        live: list[dict[str, int]] = [{} for _ in range(len(self.spec.ops) + 1)]
+        for writer, reader, edge in self.graph.edges(data=True):
+            for index in range(writer + 1, reader + 1):
+                live[index] |= dict.fromkeys(edge["activations"], edge["bytes"])
+        return live
+
+    @cached_property
+    def kept_on_roots(self) -> frozenset[str]:
+        """The activations that only norms read, such as the residual. No matmul needs copies of them."""
+        ops = self.spec.ops
+        multiplied = {op.reads for op in ops if not isinstance(op, Norm)}
+        return frozenset(op.reads for op in ops if isinstance(op, Norm)) - multiplied
+
+    def activations(self, shards: Iterable["Shard"]) -> frozenset[str]:
+        """Those that a stage of these shards uses, and those that only pass through it."""
+        return frozenset(name for shard in shards for name in (*self.live[shard.index], shard.op.writes))
+
+
+def extent(op: Op) -> tuple[int, int]:
+    """The two dimensions along which an operator can be split between stages, each part adding to its result."""
+    if isinstance(op, Attention):
+        return op.kv_heads, op.heads // op.kv_heads
+    if isinstance(op, MLP):
+        return op.experts if isinstance(op, Experts) else 1, op.inner
+    if isinstance(op, Embed | LMHead):
+        return 1, op.rows if isinstance(op, Embed) else op.vocab
+    return 1, MIXER_SLICES if isinstance(op, Mixer) else 1
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The part of operator number `index` that one stage holds: ranges of the two dimensions of its `extent`."""
+
+    index: int
+    op: Op
+    outer: range
+    inner: range
+
+    @staticmethod
+    def whole(index: int, op: Op) -> "Shard":
+        outer, inner = extent(op)
+        return Shard(index, op, range(outer), range(inner))
+
+    @property
+    def first(self) -> bool:
+        return self.outer.start == self.inner.start == 0
+
+    @property
+    def last(self) -> bool:
+        return (self.outer.stop, self.inner.stop) == extent(self.op)
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Shards of one kind cost the same."""
+        return self.op, len(self.outer), len(self.inner), self.first, self.inner.start == 0, self.last
+
+    @property
+    def name(self) -> str:
+        ranges = zip((self.outer, self.inner), extent(self.op), strict=True)
+        return self.op.name + "".join(f"[{part.start}:{part.stop}]" for part, size in ranges if len(part) < size)
+
+
+@dataclass(frozen=True)
+class PlacedStage:
+    """A stage before lowering: consecutive shards, which take turns on one region."""
+
+    name: str
+    region: Region
+    shards: tuple[Shard, ...]
+
+
+def title(spec: ModelSpec, shards: Sequence[Shard]) -> str:
+    """`embed to layers.7`, `layers.8.mlp[0:4096]`. A layer that begins or ends the stage whole goes by its number."""
+
+    def end(shard: Shard, complete: bool, step: int) -> str:
+        layer, beyond = shard.op.layer, shard.index + step
+        whole = complete and layer is not None and spec.ops[beyond].layer != layer
+        return f"layers.{layer}" if whole else shard.name
+
+    first, last = end(shards[0], shards[0].first, -1), end(shards[-1], shards[-1].last, 1)
+    if last.startswith(f"{first}."):
+        first = shards[0].name
+    elif first.startswith(f"{last}."):
+        last = shards[-1].name
+    return first if first == last else f"{first} to {last}"
+
+
+@dataclass(frozen=True, eq=False)
+class Mapping:
+    problem: MappingProblem
+    stages: tuple[PlacedStage, ...]
+
+    @property
+    def wafers(self) -> int:
+        return max(stage.region.wafer for stage in self.stages) + 1
+
+    @property
+    def cores(self) -> int:
+        return sum(stage.region.cores for stage in self.stages)

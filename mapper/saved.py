@@ -1,0 +1,107 @@
+"""A mapping's stages as plain tables that a person can edit, and back."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from waferscale.common.errors import InputError
+from waferscale.common.format import excerpt
+from waferscale.common.limits import MAX_MESH_SIDE, MAX_WAFERS
+from waferscale.common.tables import check_table, check_text
+from waferscale.common.units import parse_count
+from waferscale.mapper.diagnose import Failure, NoFit
+from waferscale.mapper.lowering.lower import decode_program
+from waferscale.mapper.lowering.verify import InvalidProgram, OverBudget, verify_regions
+from waferscale.mapper.problem import Mapping, MappingProblem, PlacedStage, Shard, extent, title
+from waferscale.wafer.ir.program import Region
+
+_SIDES = {
+    "wafer": (0, MAX_WAFERS - 1),
+    "x": (0, MAX_MESH_SIDE),
+    "y": (0, MAX_MESH_SIDE),
+    "width": (1, MAX_MESH_SIDE),
+    "height": (1, MAX_MESH_SIDE),
+}
+
+
+def write_stages(mapping: Mapping) -> list[dict[str, Any]]:
+    return [{**vars(stage.region), "operators": [_entry(shard) for shard in stage.shards]} for stage in mapping.stages]
+
+
+def read_stages(problem: MappingProblem, tables: object, where: str) -> Mapping:
+    """The mapping, once verified. A core over its budget is `NoFit`, and any other fault is bad input."""
+    if not isinstance(tables, list) or not tables:
+        raise InputError(f"{where}: stages must be a list with at least one stage.")
+    indices = {op.name: index for index, op in enumerate(problem.spec.ops)}
+    stages = tuple(_stage(problem, indices, table, f"{where}: stage {number}") for number, table in enumerate(tables))
+    _check_order(problem, [shard for stage in stages for shard in stage.shards], where)
+    mapping = Mapping(problem, stages)
+    if problem.wafers and mapping.wafers > problem.wafers:
+        raise InputError(f"{where} uses {mapping.wafers:,} wafers, and --wafers offers {problem.wafers:,}.")
+    try:
+        verify_regions([(stage.name, stage.region) for stage in stages], problem.hardware)
+        decode_program(mapping, 1, problem.context)
+    except OverBudget as error:
+        over = error.stage
+        placed = tuple(stage for stage in stages if stage.region != over.region)
+        raise NoFit(
+            Failure("core_budget", over.name, over.end, problem.hardware.sram_bytes, str(error), placed)
+        ) from None
+    except InvalidProgram as error:
+        raise InputError(f"{where}: {error}") from None
+    return mapping
+
+
+def _entry(shard: Shard) -> str | dict[str, Any]:
+    parts = zip(("outer", "inner"), (shard.outer, shard.inner), extent(shard.op), strict=True)
+    cuts = {key: [part.start, part.stop] for key, part, size in parts if len(part) < size}
+    return {"name": shard.op.name, **cuts} if cuts else shard.op.name
+
+
+def _stage(problem: MappingProblem, indices: dict[str, int], value: object, where: str) -> PlacedStage:
+    table = check_table(value, where, required=(*_SIDES, "operators"), optional=("transposed",))
+    sides = {
+        key: parse_count(table[key], f"{where}: {key}", least=low, most=high) for key, (low, high) in _SIDES.items()
+    }
+    if not isinstance(transposed := table.get("transposed", False), bool):
+        raise InputError(f"{where}: transposed must be true or false, not {excerpt(transposed)}.")
+    if not isinstance(table["operators"], list) or not table["operators"]:
+        raise InputError(f"{where}: operators must be a list with at least one operator.")
+    shards = tuple(_shard(problem, indices, entry, where) for entry in table["operators"])
+    return PlacedStage(title(problem.spec, shards), Region(**sides, transposed=transposed), shards)
+
+
+def _shard(problem: MappingProblem, indices: dict[str, int], entry: object, where: str) -> Shard:
+    table = {"name": entry} if isinstance(entry, str) else entry
+    table = check_table(table, f"{where}: an operator", required=("name",), optional=("outer", "inner"))
+    name = check_text(table["name"], f"{where}: an operator's name")
+    if name not in indices:
+        near = difflib.get_close_matches(name, indices, n=1)
+        hint = f"Did you mean {near[0]!r}?" if near else "Was the mapping saved for another model?"
+        raise InputError(f"{where}: {problem.spec.name} has no operator {excerpt(name)}. {hint}")
+    op = problem.spec.ops[indices[name]]
+    return Shard(indices[name], op, *_ranges(table, extent(op), f"{where}: {name}"))
+
+
+def _ranges(table: dict[str, Any], sizes: tuple[int, int], where: str) -> Iterator[range]:
+    for key, size in zip(("outer", "inner"), sizes, strict=True):
+        ends = table.get(key, [0, size])
+        if not isinstance(ends, list) or len(ends) != 2:
+            raise InputError(f"{where}: {key} must be [start, stop], within [0, {size}].")
+        start = parse_count(ends[0], f"{where}: the start of {key}", least=0, most=size - 1)
+        yield range(start, parse_count(ends[1], f"{where}: the stop of {key}", least=start + 1, most=size))
+
+
+def _check_order(problem: MappingProblem, shards: Sequence[Shard], where: str) -> None:
+    """Each part of each operator comes once, in the model's order."""
+    ops, index, outer, inner = problem.spec.ops, 0, range(0), 0
+    for shard in shards:
+        carries_on = shard.outer == outer if inner else shard.outer.start == outer.stop
+        if (shard.index, shard.inner.start) != (index, inner) or not carries_on:
+            due = "nothing more" if index == len(ops) else "the rest of " * bool(inner or outer) + ops[index].name
+            raise InputError(f"{where}: {shard.name} comes where {due} is due. List each operator once, in order.")
+        outer, inner = shard.outer, shard.inner.stop % extent(shard.op)[1]
+        if shard.last:
+            index, outer = index + 1, range(0)
+    if index < len(ops):
+        raise InputError(f"{where}: no stage holds {'the rest of ' * bool(inner or outer)}{ops[index].name}.")

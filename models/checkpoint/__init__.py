@@ -1,0 +1,1 @@
+"""Weights and tokenizers, from a folder or from the Hugging Face Hub."""

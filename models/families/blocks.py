@@ -1,0 +1,188 @@
+"""The building blocks that families are written in. Each reads its usual config keys and appends operators."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from waferscale.common.format import excerpt
+from waferscale.common.limits import MAX_EXPERTS, MAX_LAYERS
+from waferscale.models.config import MAX_HEAD_DIM, MAX_POSITIONS, Config
+from waferscale.models.ops import (
+    MLP,
+    Activation,
+    Attention,
+    Embed,
+    Experts,
+    LMHead,
+    Norm,
+    Op,
+    Rope,
+    Router,
+    WeightFormat,
+)
+from waferscale.models.rope import UnsupportedRope, plain_rope, read_rope
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+BEFORE_NORM: dict[str, Any] = {"writes": "y", "adds": False}
+"""The fields of an operator whose output goes through `Stack.post_norm`."""
+
+_ACTIVATIONS: dict[str, Activation] = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu_tanh"),
+    "relu": "relu",
+    "relu2": "relu2",
+}
+
+
+class Stack:
+    """A model under construction. Keyword arguments of a block are fields of its operator, and beat the config."""
+
+    def __init__(self, config: Config, matrix_format: WeightFormat, vector_format: WeightFormat) -> None:
+        self.config = config
+        self.hidden = config.size("hidden_size")
+        self.ops: list[Op] = []
+        self.obstacles: list[str] = []
+        """Why this config cannot be executed although its family can."""
+        self._common = {"hidden": self.hidden, "matrix_format": matrix_format, "vector_format": vector_format}
+        self._layer: int | None = None
+        self._norm: dict[str, Any] = {}
+
+    @cached_property
+    def depth(self) -> int:
+        return self.config.size("num_hidden_layers", most=MAX_LAYERS)
+
+    def assume(self, **defaults: Any) -> None:
+        """Fill in keys that the family's published configs leave out."""
+        missing = {key: value for key, value in defaults.items() if not self.config.has(key)}
+        self.config = replace(self.config, values={**self.config.values, **missing})
+
+    def add(self, operator: type[Op], name: str, **fields: Any) -> None:
+        prefix = "" if self._layer is None else f"layers.{self._layer}."
+        self.ops.append(operator(name=prefix + name, layer=self._layer, **{**self._common, **fields}))
+
+    def cannot_execute(self, reason: str) -> None:
+        if reason not in self.obstacles:
+            self.obstacles.append(reason)
+
+    def layers(self) -> Iterator[int]:
+        """Operators added inside this loop belong to its layer."""
+        for layer in range(self.depth):
+            self._layer = layer
+            yield layer
+        self._layer = None
+
+    def layer_types(self, usual: list[str], among: Collection[str], key: str = "layer_types") -> tuple[str, ...]:
+        """The config's list with an entry for each layer, or else the family's `usual` one."""
+        kinds = self.config.texts(key) or tuple(usual)
+        if len(kinds) != self.depth or not set(kinds) <= set(among):
+            raise self.config.wrong(key, f"a list of {self.depth} (num_hidden_layers) of {', '.join(among)}")
+        return kinds
+
+    def every(self, period: int, other: str) -> list[str]:
+        """Full attention in every `period`th layer, and `other` in the rest."""
+        return [other if (layer + 1) % period else FULL for layer in range(self.depth)]
+
+    def windows(self, usual: list[str], default: int | None = None) -> list[int | None]:
+        """Each layer's sliding window."""
+        return [self.window(default) if kind == SLIDING else None for kind in self.layer_types(usual, (FULL, SLIDING))]
+
+    def window(self, default: int | None = None) -> int:
+        return self.config.size("sliding_window", default, most=MAX_POSITIONS)
+
+    def optional_window(self, absent: int | None = None) -> int | None:
+        return self.config.size_or_none("sliding_window", absent, most=MAX_POSITIONS)
+
+    def head_dim(self, key: str = "head_dim", *, required: bool = False) -> int:
+        """It is `required` in a family where a missing key does not mean hidden / heads."""
+        if required or self.config.has(key):
+            return self.config.size(key, most=MAX_HEAD_DIM)
+        return self.split_hidden()
+
+    def split_hidden(self) -> int:
+        """The head size of a model whose heads share out the hidden vector."""
+        heads = self.config.size("num_attention_heads")
+        if self.hidden % heads or self.hidden // heads > MAX_HEAD_DIM:
+            expected = f"a divisor of hidden_size ({self.hidden}) that leaves heads of at most {MAX_HEAD_DIM:,}"
+            raise self.config.wrong("num_attention_heads", expected)
+        return self.hidden // heads
+
+    def kv_heads(self, key: str = "num_key_value_heads", *, optional: bool = False) -> int:
+        """If `optional`, a config without the key has a KV head for each query head."""
+        heads = self.config.size("num_attention_heads")
+        kv_heads = self.config.size(key, heads if optional else None)
+        if heads % kv_heads:
+            raise self.config.wrong(key, f"a divisor of num_attention_heads ({heads})")
+        return kv_heads
+
+    def rope(self, default_theta: float = 10_000.0) -> Rope:
+        try:
+            return read_rope(self.config, self.head_dim(), default_theta)
+        except UnsupportedRope as reason:
+            self.cannot_execute(str(reason))
+            return plain_rope(self.head_dim())
+
+    def biases(self, default: bool = False, key: str = "attention_bias") -> dict[str, Any]:
+        """The fields of an attention that has a bias on all four projections, or on none."""
+        return dict.fromkeys(("qkv_bias", "out_bias"), self.config.flag(key, default))
+
+    def activation(self, key: str = "hidden_act", default: str = "silu") -> Activation:
+        name = self.config.text(key, default).strip().lower()
+        if name not in _ACTIVATIONS:
+            self.cannot_execute(f"its {key} is {excerpt(name)}, which has no kernel")
+        return _ACTIVATIONS.get(name, "gelu")
+
+    def use_rms_norm(self, default_eps: float = 1e-6, key: str = "rms_norm_eps") -> float:
+        self._norm = {"eps": self.config.number(key, default_eps, least=0)}
+        return float(self._norm["eps"])
+
+    def use_layer_norm(self, key: str = "layer_norm_epsilon") -> None:
+        self._norm = {"eps": self.config.number(key, 1e-5, least=0), "centred": True, "bias": True}
+
+    def embed(self, **fields: Any) -> None:
+        self.add(Embed, "embed", rows=self.config.size("vocab_size"), adds=False, **fields)
+
+    def positions(self, offset: int = 0) -> None:
+        rows = self.config.size("max_position_embeddings") + offset
+        self.add(Embed, "positions", rows=rows, by="position", offset=offset)
+
+    def norm(self, name: str, **fields: Any) -> None:
+        self.add(Norm, name, **self._norm, **fields)
+
+    def post_norm(self, name: str, reads: str = "y") -> None:
+        """Normalise a block's output and add it to the residual stream."""
+        self.norm(name, reads=reads, writes="x", adds=True)
+
+    def attention(self, *, kv_heads: int | None = None, head_dim: int | None = None, **fields: Any) -> None:
+        heads, head_dim = self.config.size("num_attention_heads"), head_dim or self.head_dim()
+        fields.setdefault("scale", head_dim**-0.5)
+        fields.setdefault(
+            "rope", plain_rope(head_dim)
+        )  # Any frequencies cost the same: only execution needs the real ones.
+        self.add(Attention, "attention", heads=heads, kv_heads=kv_heads or self.kv_heads(), head_dim=head_dim, **fields)
+
+    def mlp(self, inner: int | None = None, name: str = "mlp", **fields: Any) -> None:
+        fields["activation"] = fields.get("activation") or self.activation()
+        self.add(MLP, name, inner=inner or self.config.size("intermediate_size"), **fields)
+
+    def router(self, chosen_key: str = "num_experts_per_tok", **fields: Any) -> None:
+        experts = self.config.size("num_experts", most=MAX_EXPERTS)
+        self.add(Router, "router", experts=experts, chosen=self.config.size(chosen_key, most=experts), **fields)
+
+    def experts(self, inner: int | None = None, **fields: Any) -> None:
+        """The experts that the last router chooses among."""
+        router = next(op for op in reversed(self.ops) if isinstance(op, Router))
+        fields["activation"] = fields.get("activation") or self.activation()
+        inner = inner or self.config.size("moe_intermediate_size")
+        self.add(Experts, "experts", inner=inner, experts=router.experts, chosen=router.chosen, **fields)
+
+    def head(self, *, tied: bool = False, norm: bool = True) -> None:
+        """The final norm and the output product. `tied` is what the family means by a missing key."""
+        if norm:
+            self.norm("final_norm")
+        embed = self.ops[0]
+        assert isinstance(embed, Embed)
+        tied_to = embed.name if self.config.flag("tie_word_embeddings", tied) else None
+        self.add(LMHead, "head", hidden=embed.hidden, reads="h" if norm else "x", vocab=embed.rows, tied_to=tied_to)

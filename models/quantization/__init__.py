@@ -1,0 +1,1 @@
+"""Weight types, and the quantisation schemes that checkpoints declare."""

@@ -1,0 +1,4 @@
+"""What the host does while the mesh runs: prompts, the generation loop and sampling.
+
+Private: the supported names are those that `waferscale` exports.
+"""

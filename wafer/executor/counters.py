@@ -1,0 +1,115 @@
+"""Executed traffic: the messages that the kernels tallied, routed over the links.
+
+It shares no code with the analysis that predicts traffic from shapes, so that each checks the other.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from waferscale.wafer.executor.patterns import Pattern
+from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir.memory import Ints
+from waferscale.wafer.ir.program import Region
+from waferscale.wafer.ir.transfers import Messages
+
+
+@dataclass(frozen=True)
+class OnLines:
+    """Its tally is [rounds or 1, lines]: the wavelets that went in each message of the pattern."""
+
+    region: Region
+    pattern: Pattern
+
+
+@dataclass(frozen=True)
+class BetweenStages:
+    """Its tally is the wavelets of each message."""
+
+    here: Region
+    there: Region
+    messages: Messages
+
+
+class Moved:
+    """The traffic of one executed pass."""
+
+    def __init__(self, hardware: Hardware, tallies: Iterable[tuple[OnLines | BetweenStages, Ints]]) -> None:
+        self._hardware = hardware
+        self._changes: dict[int, Ints] = {}
+        self.bytes = 0
+        """What cores sent, a multicast counted once."""
+        self.wafer_link_bytes = 0
+        for account, wavelets in tallies:
+            if isinstance(account, OnLines):
+                self._route_lines(account.region, account.pattern, wavelets * hardware.wavelet_bytes)
+            else:
+                self._route_transfer(account, wavelets * hardware.wavelet_bytes)
+        self.byte_hops = self.max_link_bytes = 0
+        for links in map(self.link_bytes, self._changes):
+            self.byte_hops += int(links.sum())
+            self.max_link_bytes = max(self.max_link_bytes, int(links.max()))
+
+    def link_bytes(self, wafer: int) -> Ints:
+        """[4, height, width]: the bytes on the link that leaves each core towards +x, -x, +y and -y."""
+        changes = self._changes.get(wafer, self._blank())
+        return np.concatenate([changes[:2].cumsum(axis=2), changes[2:].cumsum(axis=1)])[:, :-1, :-1]
+
+    def _blank(self) -> Ints:
+        return np.zeros((4, self._hardware.height + 1, self._hardware.width + 1), np.int64)
+
+    def _lanes(self, wafer: int, along_y: bool) -> Ints:
+        """[forwards or backwards, line of the mesh, core]: how the load differs from that of the link before."""
+        if wafer not in self._changes:
+            self._changes[wafer] = self._blank()
+        return self._changes[wafer][2:].transpose(0, 2, 1) if along_y else self._changes[wafer][:2]
+
+    def _route_lines(self, region: Region, pattern: Pattern, sent: Ints) -> None:
+        sender, _, receiver, stop = np.moveaxis(pattern.table, -1, 0)
+        ends = (receiver, stop - 1) if pattern.multicast else (receiver,)
+        variants, lines = len(sender), sent.shape[1]
+        cores = region.rows if pattern.axis == "y" else region.columns
+        # What one byte in every message of a variant does to a line.
+        changes = np.zeros((2, variants, cores + 1), np.int64)
+        for end in ends:
+            _add_straight(changes, np.arange(variants)[:, None], sender, end, 1)
+        leaving = np.any([end != sender for end in ends], axis=0).sum(axis=1)
+        if pattern.varies == "by line":
+            variant = np.arange(lines) % variants
+            self.bytes += int(sent[0] @ leaving[variant])
+            changes = changes[:, variant] * sent.T
+        else:
+            self.bytes += int(sent.sum(axis=1) @ leaving)
+            changes = sent.T @ changes
+        along_y = (pattern.axis == "y") != region.transposed
+        line, core = (region.x, region.y) if along_y else (region.y, region.x)
+        self._lanes(region.wafer, along_y)[:, line : line + lines, core : core + cores + 1] += changes
+
+    def _route_transfer(self, account: BetweenStages, sent: Ints) -> None:
+        here, there, messages = account.here, account.there, account.messages
+        x, y = here.on_mesh(messages.source.row, messages.source.column)
+        to_x, to_y = there.on_mesh(messages.target.row, messages.target.column)
+        self.bytes += int(sent.sum())
+        self.wafer_link_bytes += int(sent.sum()) * abs(there.wafer - here.wafer)
+        if here.wafer == there.wafer:
+            _add_straight(self._lanes(here.wafer, False), y, x, to_x, sent)
+            _add_straight(self._lanes(here.wafer, True), to_x, y, to_y, sent)
+        else:
+            _add_straight(self._lanes(here.wafer, False), y, x, self._nearer_edge(x), sent)
+            _add_straight(self._lanes(there.wafer, False), to_y, self._nearer_edge(to_x), to_x, sent)
+        if messages.fan_out:
+            line, start, first = (to_x, to_y, there.y) if there.transposed else (to_y, to_x, there.x)
+            for end in (first, first + there.columns - 1):
+                _add_straight(self._lanes(there.wafer, there.transposed), line, start, np.full_like(start, end), sent)
+
+    def _nearer_edge(self, x: Ints) -> Ints:
+        last = self._hardware.width - 1
+        return np.where(x <= last - x, 0, last)
+
+
+def _add_straight(changes: Ints, line: Ints, start: Ints, end: Ints, size: Ints | int) -> None:
+    """Load the links that leave each core from `start` on, up to but without `end`."""
+    back = (end < start).astype(np.int64)
+    np.add.at(changes, (back, line, np.minimum(start, end) + back), size)
+    np.subtract.at(changes, (back, line, np.maximum(start, end) + back), size)

@@ -1,0 +1,1 @@
+"""A wafer's description, its presets and files, and its dead cores."""

@@ -1,0 +1,1 @@
+"""The Program: its buffers, its steps and the kernels that they run."""

@@ -1,0 +1,209 @@
+"""What lives in a core's SRAM, and which slice of a tensor each core holds.
+
+Every core of a stage has the same buffers at the same addresses; only their contents differ. A stage is seen as
+`rows` x `columns` of cores. Axis "x" runs along a row, from column to column, and axis "y" along a column.
+"""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Size: TypeAlias = Any
+"""An int in a Program. While it searches, the mapper passes NumPy arrays instead, to price every shape in one go."""
+Axis = Literal["x", "y"]
+Use = Literal["weights", "cache", "buffers"]
+Ints: TypeAlias = NDArray[np.int64]
+
+BITS = {"fp32": 32, "int32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "e8m0": 8, "int8": 8, "int4": 4, "mxfp4": 4}
+"""The storage types that the executor can compute on. Others can be mapped."""
+ALIGN_BYTES = 4
+
+
+def cdiv(a: Size, b: Size) -> Size:
+    return -(-a // b)
+
+
+def least(a: Size, b: Size) -> Size:
+    """`min` that keeps plain numbers plain and also takes arrays."""
+    return np.minimum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else min(a, b)
+
+
+def most(a: Size, b: Size) -> Size:
+    """`max` that keeps plain numbers plain and also takes arrays."""
+    return np.maximum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else max(a, b)
+
+
+@dataclass(frozen=True)
+class TokenSharding:
+    """The tokens of a pass, shared out over each run of `cores` cores along `axis` instead of copied to all of them.
+
+    They form `blocks` blocks of `block` consecutive tokens, the last ones padded. Core p of a run holds the blocks
+    from `first_block(p)` up to `first_block(p + 1)`, in order, from its token slot 0.
+    """
+
+    axis: Axis
+    cores: Size
+    blocks: Size
+    block: Size
+
+    def first_block(self, core: Size) -> Size:
+        return core * self.blocks // self.cores
+
+    def home(self, block: Size) -> Size:
+        """The core that holds a block."""
+        return ((block + 1) * self.cores - 1) // self.blocks
+
+    @property
+    def slots(self) -> Size:
+        return cdiv(self.blocks, self.cores) * self.block
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Buffer:
+    """One allocation on every core of a stage. Activations have the shape (token slots, width)."""
+
+    name: str
+    stage: int
+    use: Use
+    dtype: str
+    bits: int
+    shape: tuple[Size, ...]
+    token_sharding: TokenSharding | None = None
+
+    @property
+    def elements(self) -> Size:
+        return prod(self.shape)
+
+    @property
+    def bytes(self) -> Size:
+        return cdiv(self.elements * self.bits, 8 * ALIGN_BYTES) * ALIGN_BYTES
+
+    @property
+    def tokens(self) -> Size:
+        return self.shape[0]
+
+    @property
+    def width(self) -> Size:
+        return self.shape[-1]
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """A core's part of a matrix: `values` is (experts or 1, outputs, inputs). A vector is a tile with one input.
+
+    A quantised tile has `scales` of shape (experts or 1, outputs, groups): one for every `group` inputs, counted from
+    the tile's own first input, so that no group straddles two cores.
+    """
+
+    values: Buffer
+    scales: Buffer | None = None
+    group: Size = 0
+
+    @property
+    def outputs(self) -> Size:
+        return self.values.shape[1]
+
+    @property
+    def inputs(self) -> Size:
+        return self.values.shape[2]
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (self.values, self.scales) if self.scales else (self.values,)
+
+
+class Sharding(Protocol):
+    """How one dimension of a tensor is shared out along `axis`. Cores along the other axis get the same indices."""
+
+    @property
+    def axis(self) -> Axis: ...
+
+    @property
+    def size(self) -> Size:
+        """Indices on each core, padding included."""
+
+    def covered(self, cores: int) -> int:
+        """How many distinct indices a line of `cores` cores holds."""
+
+    def indices(self, cores: int) -> Ints:
+        """[cores, size]: the tensor's index in each local place, or -1 for padding, which is stored as zero."""
+
+
+@dataclass(frozen=True, slots=True)
+class Even:
+    """Consecutive indices from `start` up to `stop`, `size` to a core."""
+
+    axis: Axis
+    start: int
+    stop: int
+    size: Size
+
+    def covered(self, cores: int) -> int:
+        return int(min(self.stop - self.start, self.size * cores))
+
+    def indices(self, cores: int) -> Ints:
+        table = self.start + np.arange(cores * self.size, dtype=np.int64).reshape(cores, self.size)
+        return np.where(table < self.stop, table, -1)
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """Attention heads along "x": `per_core` KV heads to each run of `columns` cores, which split their features.
+
+    The tensor is indexed [KV head, `members` heads that share it, `features`]; `heads` and `chosen` pick from the
+    first two. A core holds, for each of its heads, `size_of_half` features from each of the `halves` of the head, so
+    that both features of a RoPE pair share a core. With `halves` 0 every core of a run holds the head's one value.
+    `shared` means that the tensor has no head dimension: every run reads the same features.
+    """
+
+    heads: range
+    members: int
+    chosen: range
+    features: int
+    halves: int
+    per_core: Size
+    columns: Size
+    size_of_half: Size
+    shared: bool = False
+
+    @property
+    def axis(self) -> Axis:
+        return "x"
+
+    @property
+    def size(self) -> Size:
+        return self.per_core * len(self.chosen) * (self.halves * self.size_of_half if self.halves else 1)
+
+    def covered(self, cores: int) -> int:
+        heads = min(len(self.heads), cores // self.columns * self.per_core)
+        features = min(self.features, self.columns * self.halves * self.size_of_half) if self.halves else 1
+        return int(features if self.shared else heads * len(self.chosen) * features)
+
+    def indices(self, cores: int) -> Ints:
+        half = cdiv(self.features, max(self.halves, 1))
+        shape = (cores, self.per_core, len(self.chosen), max(self.halves, 1), self.size_of_half if self.halves else 1)
+        core, local, member, which, offset = np.indices(shape, dtype=np.int64)
+        head = core // self.columns * self.per_core + local
+        within = core % self.columns * self.size_of_half + offset if self.halves else offset
+        feature = which * half + within
+        real = (head < len(self.heads)) & (within < half) & (feature < self.features)
+        first = ((self.heads.start + head) * self.members + self.chosen.start + member) * self.features
+        return np.where(real, feature if self.shared else first + feature, -1).reshape(cores, -1)
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """How a tile is filled. Its outputs are the `parts` one after another, each a cut of a named tensor's rows.
+
+    `inputs` cuts the tensors' columns, and is None for vectors. With `experts`, the names hold a `{}` for the number of
+    each expert. With `constant`, the one part cuts those values and nothing is read from the checkpoint.
+    """
+
+    tile: Tile
+    parts: tuple[tuple[str, Sharding], ...]
+    inputs: Sharding | None = None
+    experts: range | None = None
+    constant: tuple[float, ...] | None = None

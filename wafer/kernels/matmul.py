@@ -1,0 +1,156 @@
+"""Products with a core's tile of weights."""
+
+from typing import NamedTuple
+
+from waferscale.wafer.kernels import LANES
+from waferscale.wafer.kernels.compiler import Core, Kernel, helper
+from waferscale.wafer.kernels.selection import Choice, held_expert
+from waferscale.wafer.kernels.simd import Mask, Vec, any_lane, equal, lane_numbers, lane_of, select, splat
+from waferscale.wafer.kernels.tiles import Matrix, multiply
+from waferscale.wafer.kernels.views import Local, View, at, load, present, store, word
+
+
+class Blocks(NamedTuple):
+    """In a distributed GEMM each operand is a ring of blocks, and the round at address `turn` picks one of each."""
+
+    turn: int
+    sources: int
+    targets: int
+    accumulate: int
+
+
+@helper
+def block_in_turn(view: View, turn: int, blocks: int, elements: int) -> View:
+    return view if blocks == 1 else at(view, word(turn, 0) % blocks * elements)
+
+
+@helper
+def _scale(scales: View, matrix: Matrix, output: int, group: int) -> Vec:
+    return load(scales, output * matrix.groups + group) if present(scales) else splat(1.0)
+
+
+@helper
+def _first_along(core: Core, along_y: int) -> Mask:
+    return equal(splat(core.row) if along_y else lane_numbers() + core.column, 0.0)
+
+
+@Kernel
+def linear(
+    core: Core,
+    rows: int,
+    source: Local,
+    width: int,
+    weights: Local,
+    scales: Local,
+    matrix: Matrix,
+    bias: Local,
+    along_y: int,
+    target: Local,
+    blocks: Blocks,
+) -> None:
+    x = block_in_turn(source, blocks.turn, blocks.sources, rows * width)
+    y = block_in_turn(target, blocks.turn, blocks.targets, rows * matrix.outputs)
+    adds = _first_along(core, along_y)
+    multiply(x, width, weights, scales, matrix, bias, adds, 1.0, y, matrix.outputs, rows, blocks.accumulate != 0)
+
+
+@helper
+def _expert(
+    expert: int,
+    source: View,
+    weights: View,
+    scales: View,
+    matrix: Matrix,
+    bias: View,
+    adds: Mask,
+    gate: Vec,
+    target: View,
+    accumulate: bool,
+) -> None:
+    row = expert * matrix.outputs
+    own, own_scales = at(weights, row * matrix.inputs), at(scales, row * matrix.groups)
+    multiply(source, 0, own, own_scales, matrix, at(bias, row), adds, gate, target, 0, 1, accumulate)
+
+
+@Kernel
+def expert_up(
+    core: Core,
+    route: Local,
+    choice: Choice,
+    source: Local,
+    width: int,
+    weights: Local,
+    scales: Local,
+    matrix: Matrix,
+    bias: Local,
+    along_y: int,
+    target: Local,
+) -> None:
+    adds, hit = _first_along(core, along_y), 0
+    for t in range(choice.tokens):
+        for rank in range(choice.chosen):
+            expert = held_expert(route, choice, t, rank)
+            if expert >= 0:
+                x, y = at(source, t * width), at(target, hit * matrix.outputs)
+                _expert(expert, x, weights, scales, matrix, bias, adds, splat(1.0), y, False)
+                hit += 1
+
+
+@Kernel
+def expert_down(
+    core: Core,
+    route: Local,
+    choice: Choice,
+    source: Local,
+    width: int,
+    weights: Local,
+    scales: Local,
+    matrix: Matrix,
+    bias: Local,
+    along_y: int,
+    target: Local,
+) -> None:
+    adds, hit = _first_along(core, along_y), 0
+    for t in range(choice.tokens):
+        y = at(target, t * matrix.outputs)
+        for i in range(matrix.outputs):
+            store(y, i, 0.0)
+        for rank in range(choice.chosen):
+            expert = held_expert(route, choice, t, rank)
+            if expert >= 0:
+                gate = load(route, t * choice.width + rank)
+                _expert(expert, at(source, hit * width), weights, scales, matrix, bias, adds, gate, y, True)
+                hit += 1
+
+
+@Kernel
+def lookup(
+    core: Core,
+    rows: int,
+    source: Local,
+    table: Local,
+    scales: Local,
+    matrix: Matrix,
+    start: int,
+    target: Local,
+    blocks: Blocks,
+) -> None:
+    ids = block_in_turn(source, blocks.turn, blocks.sources, rows)
+    found = block_in_turn(target, blocks.turn, blocks.targets, rows * matrix.inputs)
+    first_id = (lane_numbers() + core.column) * matrix.outputs + start
+    for t in range(rows):
+        y = at(found, t * matrix.inputs)
+        if not blocks.accumulate:
+            for i in range(matrix.inputs):
+                store(y, i, 0.0)
+        own = load(ids, t) - first_id
+        owned = (own >= 0.0) & (own < matrix.outputs)
+        if not any_lane(owned):
+            continue
+        for lane in range(LANES):
+            owner = owned & equal(lane_numbers(), lane)
+            if any_lane(owner):
+                row = int(lane_of(own, lane))
+                for i in range(matrix.inputs):
+                    value = load(table, row * matrix.inputs + i) * _scale(scales, matrix, row, i // matrix.group)
+                    store(y, i, load(y, i) + select(owner, value, 0.0))
