@@ -1,4 +1,4 @@
-"""The mesh map as a PNG or an SVG for a slide, with a title and a legend."""
+"""Draws the mesh map as a PNG or an SVG for a slide, with a title and a legend."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -13,18 +13,18 @@ from waferscale.api.mesh_results import MeshResult
 from waferscale.api.results import MapResult, StageSummary
 from waferscale.common.errors import InputError
 from waferscale.common.files import PathLike, write_atomic
-from waferscale.common.format import excerpt, format_bytes, format_seconds, plain_text
+from waferscale.common.format import counted, excerpt, format_bytes, format_seconds, plain_text
 from waferscale.common.names import choose
 from waferscale.report.palette import IDLE, INK, MUTED, SHADES, STAGES
 from waferscale.report.scene.floor import Floor, floor_plan, pooled_link_bytes
-from waferscale.report.slide import HEIGHT_PX, WIDTH_PX, Box, Shape, Words, as_png, as_svg
+from waferscale.report.slide import HEIGHT_PX, WIDTH_PX, Patch, Shape, Words, as_png, as_svg
 
 _MARGIN, _TOP, _LEGEND_Y = 60, 150, HEIGHT_PX - 56
 _GAP, _CAPTION, _MOST_CAPTIONS = 20, 36, 40
 _CLOSE_UP_PITCH = 22
 """From this many pixels a core, cores and links are drawn one by one."""
 _CORE_SIDE, _LINK_THICKNESS = 0.56, 0.15
-"""As shares of the pitch."""
+"""Both are fractions of the pitch."""
 _HEADINGS = ((1, 0), (-1, 0), (0, 1), (0, -1))
 _RAMP_WIDTH, _LOCATOR_SIDE = 420, 130
 _LINK_FILLS = (IDLE, *SHADES)
@@ -32,13 +32,13 @@ _LINK_FILLS = (IDLE, *SHADES)
 
 @dataclass(frozen=True)
 class _Scale:
-    """What the ramp stands for, from 0 up to `most`."""
+    """The colour ramp stands for values from 0 up to `most`."""
 
     title: str
     most: float
     words: Callable[[float], str]
     of_stage: Callable[[StageSummary], float] | None = None
-    """None for links."""
+    """It is None when the links are coloured, and not the stages."""
 
     def shade(self, value: ArrayLike) -> NDArray[np.int64]:
         return np.rint(np.multiply(value, (len(SHADES) - 1) / (self.most or 1))).astype(np.int64)
@@ -46,14 +46,14 @@ class _Scale:
 
 @dataclass(frozen=True)
 class _Frame:
-    """One wafer's place on the slide."""
+    """A frame maps one wafer's core coordinates to pixels of the slide."""
 
     x: float
     y: float
     pitch: float
 
-    def box(self, x: float, y: float, width: float, height: float, fill: str | Image.Image | None) -> Box:
-        return Box(self.x + x * self.pitch, self.y + y * self.pitch, width * self.pitch, height * self.pitch, fill)
+    def box(self, x: float, y: float, width: float, height: float, fill: str | Image.Image | None) -> Patch:
+        return Patch(self.x + x * self.pitch, self.y + y * self.pitch, width * self.pitch, height * self.pitch, fill)
 
 
 def write_image(result: MapResult | MeshResult, path: PathLike, colour: str = "stage") -> None:
@@ -88,10 +88,9 @@ def _title(result: MapResult | MeshResult) -> list[Shape]:
     if isinstance(result, MeshResult):
         title, detail = "A mesh program", f"{mesh}; {result.cycles:,.0f} cycles (modelled)"
     else:
-        wafers = f"{result.wafers:,} wafer{'s' * (result.wafers > 1)}"
         speed = f"{result.timing.tokens_per_s:,.0f} tokens/s in {result.timing.phase} (modelled)"
         title = plain_text(f"{result.settings.model} on {hardware.name}").replace("\n", " ")
-        detail = f"{wafers} of {mesh}; {result.cores_used:,} cores used; {speed}"
+        detail = f"{counted(result.wafers, 'wafer')} of {mesh}; {result.cores_used:,} cores used; {speed}"
     return [Words(_MARGIN, 62, title, 52), Words(_MARGIN, 118, detail, 28, MUTED)]
 
 
@@ -99,20 +98,20 @@ def _legend(scale: _Scale | None) -> Iterator[Shape]:
     if scale:
         ramp = _raster(np.arange(1, len(SHADES) + 1, dtype=np.uint8)[None])
         yield Words(_MARGIN, _LEGEND_Y, "0", 28)
-        yield Box(_MARGIN + 30, _LEGEND_Y - 14, _RAMP_WIDTH, 28, ramp)
+        yield Patch(_MARGIN + 30, _LEGEND_Y - 14, _RAMP_WIDTH, 28, ramp)
         yield (most := Words(_MARGIN + _RAMP_WIDTH + 44, _LEGEND_Y, scale.words(scale.most), 28))
         words = Words(most.x + most.width + 40, _LEGEND_Y, scale.title, 28)
     else:
-        yield from (Box(_MARGIN + 34 * index, _LEGEND_Y - 14, 28, 28, fill) for index, fill in enumerate(STAGES[:3]))
+        yield from (Patch(_MARGIN + 34 * index, _LEGEND_Y - 14, 28, 28, fill) for index, fill in enumerate(STAGES[:3]))
         words = Words(_MARGIN + 110, _LEGEND_Y, "stages, with their size in cores", 28)
     yield words
-    yield Box(words.x + words.width + 60, _LEGEND_Y - 14, 28, 28, IDLE, MUTED)
+    yield Patch(words.x + words.width + 60, _LEGEND_Y - 14, 28, 28, IDLE, MUTED)
     idle = "no traffic" if scale and not scale.of_stage else "unused cores"
     yield Words(words.x + words.width + 100, _LEGEND_Y, idle, 28)
 
 
 def _locator(floor: Floor) -> Iterator[Shape]:
-    """The whole wafer in small, when only a corner of it is drawn."""
+    """Draw the whole wafer as an inset, when only a corner of it is drawn."""
     if floor.view != (floor.width, floor.height):
         pitch = _LOCATOR_SIDE / max(floor.width, floor.height)
         frame = _Frame(WIDTH_PX - _MARGIN - floor.width * pitch, 30, pitch)
@@ -122,7 +121,7 @@ def _locator(floor: Floor) -> Iterator[Shape]:
 
 
 def _frames(floor: Floor) -> list[_Frame]:
-    """The grid that makes the wafers largest, centred."""
+    """Lay the wafers out in the centred grid that makes them largest."""
     width, height = WIDTH_PX - 2 * _MARGIN, _LEGEND_Y - 40 - _TOP
     gap, caption = (_GAP, _CAPTION) if floor.wafers <= _MOST_CAPTIONS else (1, 1)
 
@@ -180,13 +179,13 @@ def _stage(stage: StageSummary, index: int, label: str, frame: _Frame, scale: _S
         width, height = max(each.width for each in words) + 10, 1.3 * size_px * len(lines)
         if width < box.width and height < box.height:
             # A plain patch keeps the lines between cores out of the words.
-            yield Box(box.x + (box.width - width) / 2, box.y + (box.height - height) / 2, width, height, fill)
+            yield Patch(box.x + (box.width - width) / 2, box.y + (box.height - height) / 2, width, height, fill)
             yield from words
             return
 
 
 def _links(shades: NDArray[np.uint8], frame: _Frame) -> Iterator[Shape]:
-    """Two lanes join each pair of cores, and traffic keeps to its left."""
+    """Two directed links join each pair of cores, and traffic keeps to its left."""
     _, height, width = shades.shape
     for y, x in np.ndindex(height, width):
         yield frame.box(x + (1 - _CORE_SIDE) / 2, y + (1 - _CORE_SIDE) / 2, _CORE_SIDE, _CORE_SIDE, "#c9d3e1")

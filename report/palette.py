@@ -1,11 +1,11 @@
-"""The colours of the page and the pictures. They stay apart under the common kinds of colour blindness."""
+"""The colours of the page and the pictures stay apart under the common kinds of colour blindness."""
 
 import math
 
 STAGES = ("#77aadd", "#ee8866", "#44bb99", "#eedd88", "#ffaabb", "#99ddff", "#bbcc33")
-"""Paul Tol's light scheme, on which black labels read well. Stages take them in turn."""
+"""Stages take in turn the colours of Paul Tol's light scheme, on which black labels read well."""
 RAMP = ("#fcf0b4", "#fcc469", "#f58b4c", "#dd5560", "#a83278", "#66207f", "#24124f")
-"""From little to much. It darkens steadily, so it also works in grey."""
+"""The ramp darkens steadily from little to much, so it also works in grey."""
 USES = {"code": "#7b8494", "weights": "#0072b2", "cache": "#009e73", "buffers": "#e69f00", "free": "#ffffff"}
 KINDS = {
     "compute": "#0072b2",
@@ -16,7 +16,7 @@ KINDS = {
     "host": "#7b8494",
 }
 SERIES = ("#d55e00", "#0072b2", "#009e73", "#b0508c", "#8a6d00", "#1a2233")
-"""For the lines of a chart, which also carry their names."""
+"""These colour the lines of a chart, which also carry their names."""
 IDLE = "#e9ecf1"
 INK = "#1a2233"
 MUTED = "#596377"
@@ -24,7 +24,7 @@ OVERFLOW = "#c2410c"
 
 
 def _blend(share: float) -> str:
-    """The colour at `share` of the way from 0 to 1."""
+    """Interpolate the ramp linearly, at `share` of the way from 0 to 1."""
     place = share * (len(RAMP) - 1)
     index = min(math.floor(place), len(RAMP) - 2)
     low, high = (bytes.fromhex(colour[1:]) for colour in RAMP[index : index + 2])
@@ -32,4 +32,4 @@ def _blend(share: float) -> str:
 
 
 SHADES = tuple(_blend(level / 254) for level in range(255))
-"""The ramp in steps. With IDLE before them, one byte picks any."""
+"""The ramp has 255 shades, so that one byte picks any of them or IDLE."""

@@ -1,4 +1,4 @@
-"""A slide of boxes, words and rasters, which becomes either a PNG or an SVG."""
+"""A slide is a list of patches and words, which is rendered as either a PNG or an SVG."""
 
 import base64
 import io
@@ -15,7 +15,7 @@ _SVG_ANCHORS = {"l": "start", "m": "middle", "r": "end"}
 
 
 @dataclass(frozen=True)
-class Box:
+class Patch:
     x: float
     y: float
     width: float
@@ -29,19 +29,19 @@ class Box:
 class Words:
     x: float
     y: float
-    """Of the line's middle."""
+    """It is the height of the middle of the line."""
     text: str
     size_px: int
     colour: str = INK
     align: str = "l"
-    """`l`, `m` or `r`."""
+    """The text is anchored at its left (`l`), middle (`m`) or right (`r`)."""
 
     @property
     def width(self) -> float:
         return _font(self.size_px).getlength(self.text)
 
 
-Shape = Box | Words
+Shape = Patch | Words
 
 
 def as_png(shapes: list[Shape]) -> bytes:
@@ -65,7 +65,7 @@ def as_svg(shapes: list[Shape]) -> str:
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" xmlns:xlink="http://www.w3.org/1999/xlink" width="{WIDTH_PX}" '
             f'height="{HEIGHT_PX}" viewBox="0 0 {WIDTH_PX} {HEIGHT_PX}" font-family="Helvetica, Arial, sans-serif">',
-            *map(_element, [Box(0, 0, WIDTH_PX, HEIGHT_PX, "white"), *shapes]),
+            *map(_element, [Patch(0, 0, WIDTH_PX, HEIGHT_PX, "white"), *shapes]),
             "</svg>\n",
         ]
     )
@@ -90,5 +90,5 @@ def _encoded(image: Image.Image) -> bytes:
 
 @cache
 def _font(size_px: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    """Pillow's own, so that a picture is the same on every machine."""
+    """Use Pillow's own font, so that a picture is the same on every machine."""
     return ImageFont.load_default(size_px)

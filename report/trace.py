@@ -1,4 +1,4 @@
-"""One pass as a trace for Perfetto, in Chrome's JSON format, with a track for each stage."""
+"""Writes one pass as a trace for Perfetto, in Chrome's JSON format, with a track for each stage."""
 
 import json
 from itertools import groupby

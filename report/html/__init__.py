@@ -1,4 +1,4 @@
-"""The report as one self-contained page.
+"""Writes the report as one self-contained HTML page.
 
 Jinja writes the words and tables from templates/. The scripts draw the mesh from a packed scene. Both, and the styles,
 are inlined, and the page's security policy forbids every request.
@@ -40,7 +40,7 @@ def write_html(result: Viewable, path: PathLike) -> None:
 
 
 def notebook_html(result: Viewable) -> str:
-    """The page in a frame of its own, so that it and the notebook cannot reach each other."""
+    """Put the page in a sandboxed frame, so that it and the notebook cannot reach each other."""
     if not isinstance(result, _Drawn | Comparison):
         return f"<pre>{html.escape(str(result))}</pre>"
     style = f"width:100%;height:{_NOTEBOOK_HEIGHT_PX}px;border:0"

@@ -1,4 +1,4 @@
-"""Where things go on the chart of speed against cost. Both axes are logarithmic."""
+"""Lays out the Pareto frontiers of speed against cost, on logarithmic axes."""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from waferscale.api.planning import Point
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 76, 930, 20, 540
 _PADDING = 1.35
-"""The ratio that an axis reaches past its data."""
+"""An axis reaches past its data by this ratio."""
 _LABEL_WIDTH, _LABEL_HEIGHT = 34, 20
 
 
 @dataclass(frozen=True)
-class Axis:
+class LogAxis:
     low: float
     high: float
     start_px: int
@@ -26,7 +26,7 @@ class Axis:
 
     @property
     def ticks(self) -> list[float]:
-        """Round values, the fewer the more powers of ten the axis spans."""
+        """Ticks are round values, and are sparser when the axis spans more powers of ten."""
         low, high = math.log10(self.low), math.log10(self.high)
         digits = range(1, 10) if high - low < 1 else (1, 2, 5) if high - low < 4 else (1,)
         values = (digit * 10.0**power for power in range(math.floor(low), math.ceil(high) + 1) for digit in digits)
@@ -39,15 +39,15 @@ class Marker:
     x: float
     y: float
     labelled: bool
-    """False where its label would cover an earlier one."""
+    """It is false where the label would cover an earlier one."""
 
 
 @dataclass(frozen=True)
 class Chart:
-    speed: Axis
-    cost: Axis
+    speed: LogAxis
+    cost: LogAxis
     lines: tuple[tuple[Marker, ...], ...]
-    """One for each curve, and empty where it has no price or no points."""
+    """Each curve has a line, which is empty if it has no price or no points."""
 
 
 def chart(curves: Sequence[Curve]) -> Chart | None:
@@ -68,5 +68,5 @@ def chart(curves: Sequence[Curve]) -> Chart | None:
     return Chart(speed, cost, tuple(tuple(marker(*each) for each in line) for line in priced))
 
 
-def _axis(values: Sequence[float], start_px: int, end_px: int) -> Axis:
-    return Axis(min(values) / _PADDING, max(values) * _PADDING, start_px, end_px)
+def _axis(values: Sequence[float], start_px: int, end_px: int) -> LogAxis:
+    return LogAxis(min(values) / _PADDING, max(values) * _PADDING, start_px, end_px)

@@ -1,7 +1,7 @@
-"""A scene as one compressed string, which scripts/unpack.js opens. Base64 also keeps users' text out of the markup.
+"""Packs a scene into one compressed string for scripts/unpack.js. Base64 also keeps users' text out of the markup.
 
 The bytes are the length of a JSON text (4 bytes, little-endian), that text, and then the arrays. Equal arrays are
-stored once, as differences between neighbours: routes and profiles are so regular that these compress to very little.
+stored once, delta-encoded: routes and profiles are so regular that these compress to very little.
 """
 
 import base64

@@ -1,4 +1,4 @@
-"""The floor plan: which wafers to draw, and the rectangles on them."""
+"""The floor plan says which wafers to draw, and where the stages lie on them."""
 
 import re
 from collections.abc import Sequence
@@ -16,11 +16,11 @@ from waferscale.wafer.hardware.spec import Hardware
 
 _MOST_MISSING_WAFERS = 24
 _LOST_BELOW = 0.2
-"""Of a wafer's cores."""
+"""Stages that cover less than this fraction of a wafer are drawn enlarged."""
 
 
 class Programmed(Protocol):
-    """A result that has a Program: a mapped model, or a student's own."""
+    """Any result that has a Program meets this protocol: a mapped model, or a hand-written mesh program."""
 
     @property
     def _passes(self) -> Sequence[Passes]: ...
@@ -39,13 +39,13 @@ class Floor:
     stages: tuple[Rectangle, ...]
     """Each is a `StageSummary`, unless the model does not fit."""
     labels: tuple[str, ...]
-    """The stages' names, shortened."""
+    """These are the stages' names, shortened."""
     view: tuple[int, int]
-    """The corner of a wafer to show first, in cores: all of it, unless the stages would be lost on it."""
+    """This many cores of a wafer are shown first: all of them, unless the stages would be lost on it."""
     overflow_wafers: float
-    """What found no room, in wafers."""
+    """What found no room would fill this many more wafers."""
     missing: tuple[float, ...]
-    """The first of the wafers that the overflow would take, and how much of each."""
+    """The overflow would fill these fractions of the first few extra wafers."""
 
 
 def floor_plan(result: Programmed | FitFailure) -> Floor:
@@ -70,7 +70,7 @@ def floor_plan(result: Programmed | FitFailure) -> Floor:
 
 
 def pooled_link_bytes(result: Programmed, wafer: int, view: tuple[int, int], side: int) -> NDArray[np.int64]:
-    """[direction, y, x] in squares of `side` cores. Each shows its busiest link, so that no hot spot averages away."""
+    """Max-pool the link loads, [direction, y, x], over squares of `side` cores, so that no hot spot averages away."""
     loads = link_bytes(result._passes, wafer)[:, : view[1], : view[0]]
     for axis in (1, 2):
         loads = np.maximum.reduceat(loads, np.arange(0, loads.shape[axis], side), axis=axis)

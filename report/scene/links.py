@@ -25,7 +25,7 @@ class Flow:
 
 
 @dataclass(frozen=True)
-class Handover:
+class TransferRoute:
     """A transfer between stages. Each wavelet of its legs stands for `bytes`."""
 
     name: str
@@ -38,20 +38,20 @@ class Handover:
 class Links:
     flows: tuple[tuple[Flow, ...], ...]
     """Of each stage."""
-    handovers: tuple[Handover, ...]
+    transfers: tuple[TransferRoute, ...]
     """The first pass's come first, in the order of its steps."""
 
 
 def link_terms(passes: Sequence[Passes]) -> Links:
     stages, wavelet_bytes = passes[0].program.stages, passes[0].program.hardware.wavelet_bytes
     sizes: list[dict[tuple[str, Pattern], float]] = [defaultdict(float) for _ in stages]
-    handovers = []
+    transfers = []
     for run in passes:
         for step in run.program.steps:
             for pattern, size in demands(step, run.program, run.trace):
                 sizes[step.stage][f"{step.origin.operator}: {step.kind}", pattern] += size * run.count * wavelet_bytes
             if isinstance(step, Transfer):
-                handovers.append(_handover(step, run.program, run.count * wavelet_bytes))
+                transfers.append(_transfer_route(step, run.program, run.count * wavelet_bytes))
     flows = tuple(
         tuple(
             Flow(name, stage.region.along_mesh_x(pattern.axis), pattern.crossings, size, pattern.only)
@@ -60,21 +60,21 @@ def link_terms(passes: Sequence[Passes]) -> Links:
         )
         for stage, each in zip(stages, sizes, strict=True)
     )
-    return Links(flows, tuple(handovers))
+    return Links(flows, tuple(transfers))
 
 
-def _handover(step: Transfer, program: Program, size_bytes: int) -> Handover:
+def _transfer_route(step: Transfer, program: Program, size_bytes: int) -> TransferRoute:
     ends = step.stage, step.target.stage
     here, there = (program.stages[stage].region for stage in ends)
     legs = route_of(step, here, there, program.tokens, program.hardware).legs
     name = f"transfer of {step.source.name} from stage {ends[0]} to {ends[1]}"
-    return Handover(name, ends, tuple(map(_merged, legs)), size_bytes)
+    return TransferRoute(name, ends, tuple(map(_merged, legs)), size_bytes)
 
 
 def _merged(legs: Legs) -> Legs:
     """The same load as runs that do not overlap, in order. A prompt's many messages share few runs."""
-    lane = (legs.direction << 40) + (legs.line << 20)
-    places, where = np.unique(np.concatenate([lane + legs.start, lane + legs.stop]), return_inverse=True)
+    key = (legs.direction << 40) + (legs.line << 20)
+    places, where = np.unique(np.concatenate([key + legs.start, key + legs.stop]), return_inverse=True)
     changes = np.bincount(where, np.concatenate([legs.wavelets, -legs.wavelets]), len(places)).astype(np.int64)
     places, loads = places[changes != 0], np.cumsum(changes[changes != 0])
     loaded, low = np.flatnonzero(loads), (1 << 20) - 1

@@ -1,4 +1,4 @@
-"""The memory map of every core. A stage's cores share it, and differ only in their slices of each tensor."""
+"""A stage's cores share one memory map, and differ only in their shards of each tensor."""
 
 from dataclasses import dataclass
 
@@ -8,16 +8,16 @@ from waferscale.wafer.ir.program import Program, Region
 
 
 @dataclass(frozen=True)
-class Table:
-    """A text for each core along one of a stage's axes."""
+class Texts:
+    """Holds one text for each core along one of a stage's axes."""
 
     axis: Axis
     texts: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Slices:
-    """`parts` pairs each tensor with the cut of its rows, and `inputs` cuts the columns. Cuts index `Memory.cuts`."""
+class Shards:
+    """Each number indexes `MemoryMaps.shardings`: `parts` shards the rows of each tensor, and `inputs` the columns."""
 
     prefix: str
     parts: tuple[tuple[str, int], ...]
@@ -31,8 +31,8 @@ class Block:
     address: int
     bytes: int
     dtype: str
-    holds: str | int | Slices
-    """The same words on every core, an index into `Memory.cuts`, or slices of tensors."""
+    holds: str | int | Shards
+    """It is the same words on every core, an index into `MemoryMaps.shardings`, or shards of tensors."""
 
 
 @dataclass(frozen=True)
@@ -43,37 +43,37 @@ class StageMemory:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryMaps:
     stages: tuple[StageMemory, ...]
-    cuts: tuple[Even | Table, ...]
+    shardings: tuple[Even | Texts, ...]
 
 
-def memory_maps(program: Program) -> Memory:
-    """What `describe.core_map` says of one core, for all of them."""
-    cuts: dict[Even | Table, int] = {}
+def memory_maps(program: Program) -> MemoryMaps:
+    """Describe every core as `core_map` describes one."""
+    shardings: dict[Even | Texts, int] = {}
     numbers: dict[tuple[Sharding, int], int] = {}
     loads = {load.tile.values: load for load in program.loads}
 
-    def number(cut: Sharding, region: Region) -> int:
-        """An even cut is three numbers. Any other is spelt out for each core of a line, once for all the layers."""
-        cores = region.columns if cut.axis == "x" else region.rows
-        if (cut, cores) not in numbers:
-            entry = cut if isinstance(cut, Even) else Table(cut.axis, tuple(map(index_runs, cut.indices(cores))))
-            numbers[cut, cores] = cuts.setdefault(entry, len(cuts))
-        return numbers[cut, cores]
+    def number(spec: Sharding, region: Region) -> int:
+        """Number a sharding. An uneven one is spelt out for each core of a line, once for all the layers."""
+        cores = region.columns if spec.axis == "x" else region.rows
+        if (spec, cores) not in numbers:
+            entry = spec if isinstance(spec, Even) else Texts(spec.axis, tuple(map(index_runs, spec.indices(cores))))
+            numbers[spec, cores] = shardings.setdefault(entry, len(shardings))
+        return numbers[spec, cores]
 
-    def slices(load: Load, region: Region) -> Slices:
+    def shards(load: Load, region: Region) -> Shards:
         prefix = f"experts {load.experts.start}:{load.experts.stop} of " if load.experts else ""
-        parts = tuple((name.rsplit(".", 1)[-1], number(cut, region)) for name, cut in load.parts)
-        return Slices(prefix, parts, number(load.inputs, region) if load.inputs else None)
+        parts = tuple((name.rsplit(".", 1)[-1], number(sharding, region)) for name, sharding in load.parts)
+        return Shards(prefix, parts, number(load.inputs, region) if load.inputs else None)
 
-    def holds(buffer: Buffer, region: Region) -> str | int | Slices:
+    def holds(buffer: Buffer, region: Region) -> str | int | Shards:
         if buffer in loads:
-            return slices(loads[buffer], region)
+            return shards(loads[buffer], region)
         if (first := contents(buffer, region, 0)) == contents(buffer, region, region.rows - 1):
             return first
-        by_row = Table("y", tuple(contents(buffer, region, row) for row in range(region.rows)))
-        return cuts.setdefault(by_row, len(cuts))
+        by_row = Texts("y", tuple(contents(buffer, region, row) for row in range(region.rows)))
+        return shardings.setdefault(by_row, len(shardings))
 
     code = Block("code", "code", 0, program.hardware.code_reserve_bytes, "", "kept for kernels and routes")
     stages = []
@@ -83,4 +83,4 @@ def memory_maps(program: Program) -> Memory:
             for buffer, address in sorted(stage.addresses.items(), key=lambda item: item[1])
         ]
         stages.append(StageMemory(stage.region.transposed, (code, *blocks), program.hardware.sram_bytes - stage.end))
-    return Memory(tuple(stages), tuple(cuts))
+    return MemoryMaps(tuple(stages), tuple(shardings))

@@ -11,7 +11,7 @@ from waferscale.wafer.ir.program import Collective, KVScatter, Program, Step
 
 
 @dataclass(frozen=True)
-class Sweep:
+class CoreGroups:
     """Each line of a stage, along the mesh's X or Y, has `runs` runs of `cores` cores that meet at core `root`."""
 
     along_x: bool
@@ -38,8 +38,8 @@ class Event:
     start_cycles: float
     cycles: float
     skipped: bool
-    """No token chose this step's experts."""
-    sweep: Sweep | None
+    """It is true when no token was routed to this step's experts."""
+    groups: CoreGroups | None
     roots: Roots | None
 
 
@@ -48,7 +48,7 @@ class Timeline:
     clock_hz: float
     tokens: int
     passes: int
-    """How many the result has. This is the first."""
+    """The result has this many passes, and the events are those of the first."""
     events: tuple[Event, ...]
 
 
@@ -65,7 +65,7 @@ def timeline(result: Programmed) -> Timeline:
             start,
             cycles,
             not step.extent(1, first.trace)[0],
-            _sweep(step, program),
+            _groups(step, program),
             _roots(step, program),
         )
         for step, start, cycles in zip(program.steps, accumulate(time.steps, initial=0.0), time.steps, strict=False)
@@ -73,12 +73,12 @@ def timeline(result: Programmed) -> Timeline:
     return Timeline(program.hardware.clock_hz, program.tokens, sum(run.count for run in result._passes), events)
 
 
-def _sweep(step: Step, program: Program) -> Sweep | None:
+def _groups(step: Step, program: Program) -> CoreGroups | None:
     region = program.stages[step.stage].region
     if isinstance(step, Collective):
         lines = step.group
-        return Sweep(region.along_mesh_x(lines.axis), lines.cores, lines.runs, root(lines.cores))
-    return Sweep(region.transposed, region.rows, 1, root(region.rows)) if isinstance(step, KVScatter) else None
+        return CoreGroups(region.along_mesh_x(lines.axis), lines.cores, lines.runs, root(lines.cores))
+    return CoreGroups(region.transposed, region.rows, 1, root(region.rows)) if isinstance(step, KVScatter) else None
 
 
 def _roots(step: Step, program: Program) -> Roots | None:

@@ -140,8 +140,8 @@ def test_zoom_then_click_a_core_and_a_link(show, llama):
     assert report.text("#selected") == f"Core ({x + 1}, {y}) on wafer 0"
     assert report.rows("#memory") == memory_rows(plain(core_map(llama._passes[0].program, 0, x + 1, y)))
     loads = link_bytes(llama._passes, 0)
-    lanes = {(85, -22): (0, x, y), (85, 22): (1, x + 1, y), (22, 85): (2, x, y), (-22, 85): (3, x, y + 1)}
-    for offset, (direction, from_x, from_y) in lanes.items():
+    arrows = {(85, -22): (0, x, y), (85, 22): (1, x + 1, y), (22, 85): (2, x, y), (-22, 85): (3, x, y + 1)}
+    for offset, (direction, from_x, from_y) in arrows.items():
         report.click_map(*offset)
         assert report.text("#selected") == f"Link ({from_x}, {from_y}) on wafer 0 towards {DIRECTIONS[direction]}"
         assert number(report.text("#link-bytes")) == loads[direction, from_y, from_x]

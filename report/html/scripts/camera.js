@@ -90,7 +90,7 @@ class Camera {
   }
 
   /** The two ends of a link's arrow. It keeps to its left, so that the two directions lie side by side. */
-  lane({ wafer, x, y, direction }) {
+  linkEnds({ wafer, x, y, direction }) {
     const [stepX, stepY] = HEADINGS[direction];
     const at = (along) =>
       this.point(wafer, x + 0.5 + stepX * along + stepY * 0.13, y + 0.5 + stepY * along - stepX * 0.13);

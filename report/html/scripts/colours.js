@@ -26,7 +26,7 @@ function showLegend(mode, closeUp) {
     busy: () => scale("busy time (modelled)", duration(busiestCycles)),
     links: () => scale(closeUp ? "on each link" : "on the busiest link nearby", size(scene.traffic.max_link_bytes)),
   }[mode]();
-  if (closeUp && scene.memory) entries.push(...Object.entries(palette.uses).map(([use, colour]) => key(colour, use)));
+  if (closeUp && scene.memory) entries.push(...Object.entries(palette.uses).map(([use, colour]) => key(colour, useName(use))));
   else entries.push(key(palette.idle, mode === "links" ? "no traffic" : "unused cores"));
   if (floor.missing.length) {
     const shown = floor.missing.length < floor.overflow_wafers ? `, of which ${floor.missing.length} are drawn` : "";

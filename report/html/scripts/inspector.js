@@ -81,7 +81,7 @@ function corePanel(core, go) {
     element(
       "p",
       { className: "ends" },
-      ...uses.map(([use, bytes]) => element("span", {}, swatch(palette.uses[use]), `${use} ${size(bytes)}`)),
+      ...uses.map(([use, bytes]) => element("span", {}, swatch(palette.uses[use]), `${useName(use)} ${size(bytes)}`)),
     ),
     leaving,
     table("memory", ["holds", "address", "bytes"], rows),

@@ -1,4 +1,4 @@
-// The load on links, added up from the scene's terms (api/scene/links.py).
+// The load on links, added up from the scene's terms (scene/links.py).
 // A box is { wafer, x, y, width, height } in cores, and a link is { wafer, x, y, direction }.
 
 const DIRECTIONS = ["+x", "-x", "+y", "-y"];
@@ -59,18 +59,18 @@ function eachRun(legs, visit) {
   for (let i = 0; i < line.length; i++) visit(direction[i], line[i], start[i], stop[i], wavelets[i]);
 }
 
-function addHandover(loads, box, handover) {
-  for (const legs of handover.legs.filter((each) => each.wafer === box.wafer)) {
+function addTransfer(loads, box, transfer) {
+  for (const legs of transfer.legs.filter((each) => each.wafer === box.wafer)) {
     eachRun(legs, (direction, line, start, stop, wavelets) => {
       const alongX = direction < 2,
         plane = loads[direction];
-      const lane = line - (alongX ? box.y : box.x),
+      const offset = line - (alongX ? box.y : box.x),
         first = alongX ? box.x : box.y;
-      if (lane < 0 || lane >= (alongX ? box.height : box.width)) return;
+      if (offset < 0 || offset >= (alongX ? box.height : box.width)) return;
       const end = Math.min(stop - first, alongX ? box.width : box.height);
-      const base = alongX ? lane * box.width : lane,
+      const base = alongX ? offset * box.width : offset,
         stride = alongX ? 1 : box.width;
-      for (let at = Math.max(start - first, 0); at < end; at++) plane[base + at * stride] += wavelets * handover.bytes;
+      for (let at = Math.max(start - first, 0); at < end; at++) plane[base + at * stride] += wavelets * transfer.bytes;
     });
   }
 }
@@ -86,7 +86,7 @@ function loadsIn(box) {
     const uneven = flows.filter((flow) => !isEven(flow));
     for (const flow of [...summed(flows, true), ...summed(flows, false), ...uneven]) addFlow(loads, box, stage, flow);
   });
-  for (const handover of scene.links.handovers) addHandover(loads, box, handover);
+  for (const transfer of scene.links.transfers) addTransfer(loads, box, transfer);
   return loads;
 }
 
@@ -103,7 +103,7 @@ function crossing(link) {
   for (const flow of scene.links.flows[stage] ?? []) {
     note(flow.name, (loads) => addFlow(loads, box, floor.stages[stage], flow));
   }
-  for (const handover of scene.links.handovers) note(handover.name, (loads) => addHandover(loads, box, handover));
+  for (const transfer of scene.links.transfers) note(transfer.name, (loads) => addTransfer(loads, box, transfer));
   // Balanced routing gives fractions of a byte. Halves go to the even side, as in NumPy.
   const sum = [...terms.values()].reduce((a, b) => a + b, 0);
   const bytes = sum % 1 === 0.5 ? 2 * Math.round(sum / 2) : Math.round(sum);

@@ -125,7 +125,7 @@ function drawCloseUp(pen, camera, box, mode) {
         if (!onMesh(farEnd(link))) return;
         const share = bytes && mode === "links" ? linkShare(bytes) : 0;
         const colour = share ? shade(share) : bytes ? "#9aa3b2" : palette.idle;
-        arrow(pen, ...camera.lane(link), camera.pitch * (share ? 0.06 + 0.05 * share : 0.04), colour);
+        arrow(pen, ...camera.linkEnds(link), camera.pitch * (share ? 0.06 + 0.05 * share : 0.04), colour);
       });
     }
   }

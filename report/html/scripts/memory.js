@@ -1,4 +1,4 @@
-// One core's memory map, looked up in its stage's tables (api/scene/memory.py).
+// One core's memory map, looked up in its stage's tables (scene/memory.py).
 
 function stageAt({ wafer, x, y }) {
   return floor.stages.findIndex(
@@ -13,18 +13,18 @@ function memoryOf(stage, core) {
     down = core.y - floor.stages[stage].y;
   const place = transposed ? { x: down, y: across } : { x: across, y: down };
 
-  function share(number) {
-    const cut = scene.memory.cuts[number];
-    if (cut.texts) return cut.texts[place[cut.axis]];
-    const start = cut.start + place[cut.axis] * cut.size;
-    return start < cut.stop ? `${start}:${Math.min(start + cut.size, cut.stop)}` : "";
+  function shard(number) {
+    const sharding = scene.memory.shardings[number];
+    if (sharding.texts) return sharding.texts[place[sharding.axis]];
+    const start = sharding.start + place[sharding.axis] * sharding.size;
+    return start < sharding.stop ? `${start}:${Math.min(start + sharding.size, sharding.stop)}` : "";
   }
 
   function words(holds) {
-    if (typeof holds !== "object") return typeof holds === "number" ? share(holds) : holds;
-    const inputs = holds.inputs === null ? [] : [share(holds.inputs)];
+    if (typeof holds !== "object") return typeof holds === "number" ? shard(holds) : holds;
+    const inputs = holds.inputs === null ? [] : [shard(holds.inputs)];
     const parts = holds.parts
-      .map(([name, cut]) => [name, [share(cut), ...inputs]])
+      .map(([name, sharding]) => [name, [shard(sharding), ...inputs]])
       .filter(([, ranges]) => ranges.every(Boolean))
       .map(([name, ranges]) => `${name}[${ranges.join(", ")}]`);
     return parts.length ? holds.prefix + parts.join(", ") : "padding";

@@ -3,17 +3,17 @@
 
 const ARROW_SPACING = 22;
 
-/** `moment` is null, or an `event` with its `handover` and its `progress` from 0 to 1. */
+/** `moment` is null, or an `event` with its `transfer` and its `progress` from 0 to 1. */
 function drawMotion(camera, moment, selection) {
   const pen = freshPen(byId("motion"));
   if (moment) drawStep(pen, camera, moment);
   if (selection) drawSelection(pen, camera, selection);
 }
 
-function drawStep(pen, camera, { event, handover, progress }) {
+function drawStep(pen, camera, { event, transfer, progress }) {
   const stage = floor.stages[event.stage],
     colour = palette.kinds[event.kind];
-  const active = (handover?.stages ?? [event.stage]).map((index) => camera.rectangle(floor.stages[index], 3));
+  const active = (transfer?.stages ?? [event.stage]).map((index) => camera.rectangle(floor.stages[index], 3));
   pen.fillStyle = "rgb(255 255 255 / 0.35)";
   pen.fillRect(0, 0, camera.width, camera.height);
   for (const rectangle of active) {
@@ -24,10 +24,10 @@ function drawStep(pen, camera, { event, handover, progress }) {
     pen.strokeRect(...rectangle);
   }
   if (event.skipped) return;
-  if (handover) drawHandover(pen, camera, handover, progress, colour);
+  if (transfer) drawTransfer(pen, camera, transfer, progress, colour);
   else if (event.kind === "shift") drawShift(pen, camera, stage, progress, colour);
   for (const cores of event.roots?.lines.map((line) => lineOf(stage, event.roots.along_x, line)) ?? [stage]) {
-    if (event.sweep) drawSweep(pen, camera, cores, event, progress, colour);
+    if (event.groups) drawCollective(pen, camera, cores, event, progress, colour);
     else if (event.kind === "compute") drawCompute(pen, camera, cores, progress, colour);
   }
 }
@@ -51,15 +51,15 @@ function linesOf(camera, stage, alongX) {
 const arrowThickness = (camera) => clamp(camera.pitch / 9, 3.5, 8);
 
 /** A multicast grows from each run's root to its ends, and a reduction from the ends to the root. */
-function drawSweep(pen, camera, stage, { kind, sweep }, progress, colour) {
-  const { lines, at } = linesOf(camera, stage, sweep.along_x),
+function drawCollective(pen, camera, stage, { kind, groups }, progress, colour) {
+  const { lines, at } = linesOf(camera, stage, groups.along_x),
     thickness = arrowThickness(camera);
-  const runStride = Math.ceil(10 / (sweep.cores * camera.pitch));
+  const runStride = Math.ceil(10 / (groups.cores * camera.pitch));
   for (const line of lines) {
-    for (let run = 0; run < sweep.runs; run += runStride) {
-      const first = run * sweep.cores,
-        root = first + sweep.root;
-      for (const end of [first, first + sweep.cores - 1].filter((core) => core !== root)) {
+    for (let run = 0; run < groups.runs; run += runStride) {
+      const first = run * groups.cores,
+        root = first + groups.root;
+      for (const end of [first, first + groups.cores - 1].filter((core) => core !== root)) {
         const [from, to] = kind === "reduce" ? [end, root] : [root, end];
         arrow(pen, ...at(line, from), ...at(line, from + (to - from) * progress), thickness, colour);
       }
@@ -71,7 +71,7 @@ function drawSweep(pen, camera, stage, { kind, sweep }, progress, colour) {
   }
 }
 
-/** Both operands of a mesh product move round their rings. */
+/** Both operands of a distributed GEMM move round their rings. */
 function drawShift(pen, camera, stage, progress, colour) {
   Object.assign(pen, { strokeStyle: colour, lineWidth: arrowThickness(camera), lineDashOffset: -60 * progress });
   pen.setLineDash([10, 10]);
@@ -111,8 +111,8 @@ function stretchesOf(legs, spacing) {
   return kept;
 }
 
-function drawHandover(pen, camera, handover, progress, colour) {
-  for (const legs of handover.legs) {
+function drawTransfer(pen, camera, transfer, progress, colour) {
+  for (const legs of transfer.legs) {
     for (const { direction, line, start, stop } of stretchesOf(legs, ARROW_SPACING / camera.pitch)) {
       const at = (core) =>
         camera.point(legs.wafer, ...(direction < 2 ? [core + 0.5, line + 0.5] : [line + 0.5, core + 0.5]));
@@ -133,7 +133,7 @@ function drawSelection(pen, camera, selection) {
     );
   else if (selection.direction === undefined) pen.roundRect(...coreSquare(camera, selection), camera.pitch / 16);
   else {
-    const [x, y, toX, toY] = camera.lane(selection),
+    const [x, y, toX, toY] = camera.linkEnds(selection),
       pad = camera.pitch * 0.13;
     const [padX, padY] = selection.direction < 2 ? [2, pad] : [pad, 2];
     pen.roundRect(

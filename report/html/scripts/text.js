@@ -17,6 +17,9 @@ const duration = (cycles) => scaled((cycles / scene.timeline.clock_hz) * 1e9, 10
 /** A stage's label, and for where that is too long its layers alone. */
 const labelsOf = (stage) => [floor.labels[stage], ...(floor.labels[stage].match(/\d+(?:-\d+)?/) ?? [])];
 
+/** The name of a use of SRAM, as the field calls it. */
+const useName = (use) => (use === "cache" ? "KV cache" : use);
+
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);

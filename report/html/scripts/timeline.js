@@ -15,7 +15,7 @@ class Timeline {
     this.onChange = onChange;
     this.events = scene.timeline.events;
     const transfers = this.events.filter((event) => event.kind === "transfer");
-    this.handovers = new Map(transfers.map((event, index) => [event, scene.links.handovers[index]]));
+    this.routes = new Map(transfers.map((event, index) => [event, scene.links.transfers[index]]));
     this.overview = this.groups(this.events, floor.stages.length > 1 ? "stage" : "layer");
 
     Object.assign(byId("slider"), {
@@ -50,7 +50,7 @@ class Timeline {
     if (this.position === null) return null;
     const event = this.events[this.index],
       progress = this.playing ? Math.min(1.25 * (this.position % 1), 1) : 1;
-    return { event, handover: this.handovers.get(event), progress };
+    return { event, transfer: this.routes.get(event), progress };
   }
 
   seek(position) {
