@@ -18,11 +18,11 @@ from waferscale.api.options import (
     resolve,
 )
 from waferscale.api.pricing import PRICE_OPTIONS, Assumption, Prices, check_names, read_pricing
+from waferscale.common.device_file import is_path
 from waferscale.common.errors import InputError
 from waferscale.common.format import excerpt
 from waferscale.common.limits import MAX_BATCH, MAX_CONTEXT, MAX_DEVICES, MAX_WAFERS
 from waferscale.common.names import find, suggest
-from waferscale.common.sources import is_path
 from waferscale.common.units import parse_count, parse_number
 from waferscale.models.spec import ModelSpec
 from waferscale.planner.cost import Pricing

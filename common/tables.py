@@ -29,7 +29,9 @@ def check_table(
         raise InputError(f"{where} must be a table of keys and values, not {excerpt(value)}.")
     for key in value:
         if key not in required and key not in optional:
-            raise InputError(f"{where}: unknown key {excerpt(key)}. {suggest(key, [*required, *optional])}")
+            raise InputError(
+                f"{where}: unknown key {excerpt(key)}. {suggest(key, dict.fromkeys([*required, *optional]))}"
+            )
     if missing := [repr(key) for key in required if key not in value]:
         raise InputError(f"{where}: missing {'keys' if len(missing) > 1 else 'key'} {', '.join(missing)}.")
     return value

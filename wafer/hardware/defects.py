@@ -9,12 +9,12 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from waferscale.common.device_file import Source
 from waferscale.common.errors import InputError
 from waferscale.common.format import excerpt
 from waferscale.common.limits import MAX_MESH_SIDE, MAX_SEED
-from waferscale.common.sources import Source
 from waferscale.common.units import Typed, parse_cores, parse_count, parse_number
-from waferscale.wafer.hardware.file import revise
+from waferscale.wafer.hardware.file import WAFER_FORMAT
 from waferscale.wafer.hardware.spec import Hardware
 
 _OPTION = "--dead-cores"
@@ -27,7 +27,7 @@ class Repair:
     hardware: Hardware
     """The logical mesh, with the spare rows that are left."""
     dead_cores: int
-    """Among all physical cores, the spares included."""
+    """The dead cores are counted among all physical cores, the spares included."""
     spare_rows: int
     spare_rows_needed: int
     """The most dead cores in any one column."""
@@ -79,7 +79,7 @@ def repair(hw: Hardware, dead_cores: Typed, seed: Typed = 0, spare_rows: Typed |
         if value != getattr(hw, name)
     ]
     return Repair(
-        hardware=revise(hw, values, sources),
+        hardware=WAFER_FORMAT.revise(hw, values, sources),
         dead_cores=sum(dead_by_column),
         spare_rows=spares,
         spare_rows_needed=needed,

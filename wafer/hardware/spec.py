@@ -1,14 +1,12 @@
 """A wafer: a mesh of cores, its links, and the overheads of its kernels."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from waferscale.common.sources import Source
+from waferscale.common.device_file import DeviceSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hardware:
-    name: str
-    description: str = ""
+class Hardware(DeviceSpec):
     width: int
     height: int
     spare_rows: int = 0
@@ -32,21 +30,20 @@ class Hardware:
     queue_wavelets: int = 4
 
     link_bytes_per_s: float
-    """Between wafers."""
+    """The bandwidth of the link between two wafers."""
     link_latency_s: float
 
     vector_cycles: float = 0.0
-    """Issuing one vector instruction, whatever its length."""
+    """The cost of issuing one vector instruction, whatever its length."""
     loop_cycles: float = 0.0
-    """Lost in each turn of a vector instruction's loop, which at the peak rate takes one cycle."""
+    """The cycles lost in each turn of a vector instruction's loop, which at the peak rate takes one cycle."""
     reduce_cycles: float = 0.0
-    """Setting up routes and tasks for one reduction, whatever its size."""
+    """The cost of setting up routes and tasks for one reduction, whatever its size."""
     shift_cycles: float = 0.0
-    """Swapping buffers and meeting the neighbours in one round of a mesh matrix product."""
+    """The cost of swapping buffers and meeting the neighbours in one round of a distributed GEMM."""
 
     power_w: float | None = None
     price_usd: float | None = None
-    sources: tuple[Source, ...] = field(default=(), compare=False)
 
     @property
     def cores(self) -> int:
@@ -54,5 +51,5 @@ class Hardware:
 
     @property
     def usable_bytes(self) -> int:
-        """SRAM of one core that is left for weights, cache and buffers."""
+        """Return the SRAM of one core that is left for weights, KV cache and buffers."""
         return self.sram_bytes - self.code_reserve_bytes
