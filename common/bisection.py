@@ -1,11 +1,11 @@
-"""The last whole number at which something holds, where it holds up to some point and then never again."""
+"""Binary search for the last whole number at which a monotone predicate holds."""
 
 import math
 from collections.abc import Callable
 
 
 def largest(holds: Callable[[int], bool], low: int, high: int, precision: float = 0.0) -> int:
-    """From `low`, which holds, to `high`, which does not. `precision` is relative."""
+    """Bisect between `low`, which holds, and `high`, which does not. `precision` is relative."""
     while high - low > max(1, low * precision):
         middle = (low + high) // 2
         low, high = (middle, high) if holds(middle) else (low, middle)
@@ -13,7 +13,7 @@ def largest(holds: Callable[[int], bool], low: int, high: int, precision: float 
 
 
 def largest_near(holds: Callable[[int], bool], guess: float, low: int, most: int, precision: float) -> int:
-    """As `largest`, up to `most`, for a slow `holds`: strides away from a guess until the answer is enclosed."""
+    """Gallop away from a guess until the answer, at most `most`, is enclosed, and then bisect."""
     high, stride, value = most + 1, 1 + 2 * precision, min(max(int(guess), low + 1), most)
     while low < value < high:
         if holds(value):

@@ -1,7 +1,7 @@
 """Reading text files however an editor saved them, and writing files whole or not at all."""
 
-import codecs
 import contextlib
+import io
 import json
 import os
 import stat
@@ -18,28 +18,26 @@ PathLike = str | os.PathLike[str]
 
 LFS_POINTER_START = "version https://git-lfs"
 _DESCRIPTORS = {"/dev/stdout": 1, "/dev/fd/1": 1, "/dev/stderr": 2, "/dev/fd/2": 2}
-# UTF-32 comes first: its little-endian mark starts with that of UTF-16.
-_BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def read_text(path: PathLike, *, most_bytes: int = MAX_FILE_BYTES) -> str:
-    """The text of a UTF-8, UTF-16 or UTF-32 file, with no byte order mark and with `\\n` ending its lines."""
+    """Read a file in any encoding that `json.loads` accepts, with `\\n` ending its lines."""
     name = _shown(path)
     try:
-        if os.path.isdir(os.path.expanduser(path)):
-            raise InputError(f"{name} is a folder, not a file.")
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read(most_bytes + 1)
+    except IsADirectoryError:
+        raise InputError(f"{name} is a folder, not a file.") from None
     except FileNotFoundError:
         raise InputError(f"{name}: no such file.") from None
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {name}: {_cause(error)}.") from None
     if len(data) > most_bytes:
         raise InputError(f"{name} is too large: the limit for such a file is {format_bytes(most_bytes)}.")
-    text = _decode(data, name).replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError:
+        raise InputError(f"{name} is not text in UTF-8 or UTF-16. If it is the right file, save it as UTF-8.") from None
     if not text.strip():
         raise InputError(f"{name} is empty.")
     if text.startswith(LFS_POINTER_START):
@@ -48,7 +46,7 @@ def read_text(path: PathLike, *, most_bytes: int = MAX_FILE_BYTES) -> str:
 
 
 def read_json(path: PathLike) -> dict[str, Any]:
-    """A JSON object. NaN and Infinity are read, as real configs hold them; a key with two values is refused."""
+    """Read a JSON object. NaN and Infinity are read, as real configs hold them; a key with two values is refused."""
     name, text = _shown(path), read_text(path)
 
     def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -120,18 +118,6 @@ def write_atomic(path: PathLike, data: str | bytes) -> None:
         raise  # The reader has had enough, which is no fault in the input.
     except (OSError, ValueError) as error:
         raise _unwritable(path, error) from None
-
-
-def _decode(data: bytes, name: str) -> str:
-    encoding = next((encoding for marks, encoding in _BYTE_ORDER_MARKS if data.startswith(marks)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data:
-        # Without a mark, UTF-16 shows in the zero high bytes of its spaces, digits and Latin letters.
-        encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
-    with contextlib.suppress(UnicodeDecodeError):
-        text = data.decode(encoding).lstrip("\ufeff")
-        if "\0" not in text:
-            return text
-    raise InputError(f"{name} is not text in UTF-8 or UTF-16. If it is the right file, save it as UTF-8.")
 
 
 def _check_nesting(data: dict[str, Any], name: str, language: str) -> None:

@@ -11,25 +11,25 @@ _EXCERPT_CHARACTERS = 60
 
 
 def format_bytes(size_bytes: float, *, binary: bool = True) -> str:
-    """`48 KiB`, or `49.2 KB` when not `binary`."""
+    """Format a size as `48 KiB`, or `49.2 KB` when not `binary`."""
     if binary:
         return _scaled(size_bytes, 1024, (" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB"))
     return _scaled(size_bytes, 1000, (" B", " KB", " MB", " GB", " TB", " PB", " EB"))
 
 
 def format_count(count: float) -> str:
-    """`8.03B`, `124M`: in powers of 1,000, as parameter counts are quoted."""
+    """Format a count as `8.03B` or `124M`, in powers of 1,000, as parameter counts are quoted."""
     return _scaled(count, 1000, ("", "K", "M", "B", "T"))
 
 
 def format_seconds(seconds: float) -> str:
-    """`412 us`, `1.5 ms`, `90 s`."""
+    """Format a time as `412 us`, `1.5 ms` or `90 s`."""
     return _scaled(seconds * 1e9, 1000, (" ns", " us", " ms", " s")) if seconds else "0 s"
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 wafer`, `1,024 wafers`."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Put a count before its noun, as in `1 wafer` and `1,024 wafers`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def plain_text(text: str) -> str:
@@ -38,7 +38,7 @@ def plain_text(text: str) -> str:
 
 
 def excerpt(value: object) -> str:
-    """A user's value as a message quotes it: short, on one line and harmless."""
+    """Quote a user's value for a message, so that it is short, on one line and harmless."""
     if isinstance(value, dict | list):
         return "a table" if isinstance(value, dict) else "a list"
     if isinstance(value, int) and value.bit_length() > 256:
@@ -50,7 +50,7 @@ def excerpt(value: object) -> str:
 
 
 def csv_cell(value: object) -> str:
-    """The text of a cell that no spreadsheet takes for a formula. Numbers stay numbers; `csv.writer` adds quotes."""
+    """Escape a cell so that no spreadsheet takes it for a formula. Numbers stay numbers; `csv.writer` adds quotes."""
     if value is None:
         return ""
     if isinstance(value, int | float):
@@ -60,7 +60,7 @@ def csv_cell(value: object) -> str:
 
 
 def _scaled(value: float, step: int, units: Sequence[str]) -> str:
-    """Three significant digits, in the largest unit that keeps them at 1 or more."""
+    """Keep three significant digits, in the largest unit that keeps them at 1 or more."""
     if not math.isfinite(value):
         return str(value)
     power = 0

@@ -1,34 +1,34 @@
 """The largest inputs accepted. Each lies above any real use, so that a slip is refused at once and not after hours."""
 
 MAX_FILE_BYTES = 64 * 2**20
-"""A text file: a config, a hardware file, a shard index, a saved mapping or a prompt."""
+"""This bounds any text file: a config, a hardware file, a shard index, a saved mapping or a prompt."""
 MAX_TOML_BYTES = 64 * 2**10
 """TOML files are written by hand."""
 MAX_NESTING = 64
-"""Lists and tables inside one another, in JSON and TOML."""
+"""This bounds lists and tables inside one another, in JSON and TOML."""
 MAX_COUNT = 10**15
-"""A count that has no tighter limit. It is exact as a float."""
+"""This bounds a count that has no tighter limit. It is exact as a float."""
 MAX_BYTES = 2**60
 
 MAX_LAYERS = 4096
 MAX_DIMENSION = 2**24
-"""A side of a weight matrix, or a vocabulary."""
+"""This bounds a side of a weight matrix, or a vocabulary."""
 MAX_EXPERTS = 2**16
 
 MAX_MESH_SIDE = 8192
 MAX_SRAM_BYTES = 2**40
-"""Of one core."""
+"""This bounds the SRAM of one core."""
 MAX_CLOCK_HZ = 10**11
 MAX_CORE_FIGURE = 2**20
-"""Any other figure of a core or its router: a rate, a width, a queue, a cost in cycles."""
+"""This bounds any other figure of a core or its router: a rate, a width, a queue, a cost in cycles."""
 MAX_WAFERS = 4096
 MAX_REGIONS = 8192
-"""Stages that `--region` may cut a model into."""
+"""This bounds the stages of a mapping with regions of a fixed size."""
 MAX_DEVICES = 2**20
 
 MAX_CONTEXT = 2**27
 MAX_BATCH = 2**20
 MAX_TOKENS = 2**20
-"""Generated in one run."""
+"""This bounds the tokens generated in one run."""
 MAX_SWEEP_POINTS = 100_000
 MAX_SEED = 2**63 - 1

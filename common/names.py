@@ -14,7 +14,7 @@ _LONGEST_COMPARED = 100
 
 
 def choose(value: str, options: Iterable[str], what: str) -> str:
-    """The option that `value` names, in any case and with any spaces, hyphens and underscores."""
+    """Return the option that `value` names, in any case and with any spaces, hyphens and underscores."""
     names = list(options)
     if (name := find(value, names)) is not None:
         return name
@@ -22,7 +22,7 @@ def choose(value: str, options: Iterable[str], what: str) -> str:
 
 
 def find(value: str, options: Iterable[str]) -> str | None:
-    """As `choose`, for a value that may be something other than a name: None unless exactly one option matches."""
+    """Match as `choose` does, but return None unless exactly one option matches."""
     names = list(options)
     if value in names:
         return value
@@ -32,7 +32,7 @@ def find(value: str, options: Iterable[str]) -> str | None:
 
 
 def suggest(value: str, options: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest option, if one is near, and the choices."""
+    """End a message about an unknown name with the nearest option, if one is near, and the choices."""
     names = list(options)
     folded = {_fold(name): name for name in names}
     near = difflib.get_close_matches(_fold(value)[:_LONGEST_COMPARED], folded, n=1)

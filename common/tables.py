@@ -10,7 +10,7 @@ from waferscale.common.units import parse_count
 
 
 def check_format(table: dict[str, Any], where: str, newest: int) -> int:
-    """The file's `format` version. Call this first: a newer file's new keys are not misspellings."""
+    """Return the file's `format` version. Call this first: a newer file's new keys are not misspellings."""
     if "format" not in table:
         raise InputError(f"{where}: the key 'format' is missing. Add it at the top, with the value {newest}.")
     version = parse_count(table["format"], f"{where}: format version")
@@ -24,7 +24,7 @@ def check_format(table: dict[str, Any], where: str, newest: int) -> int:
 def check_table(
     value: object, where: str, *, required: Collection[str] = (), optional: Collection[str] = ()
 ) -> dict[str, Any]:
-    """`value` as a table that has every required key and no unknown one."""
+    """Return `value` as a table that has every required key and no unknown one."""
     if not isinstance(value, dict):
         raise InputError(f"{where} must be a table of keys and values, not {excerpt(value)}.")
     for key in value:

@@ -41,14 +41,14 @@ _LEAST_BARE_RATE = 100_000
 
 
 def parse_count(value: Typed, what: str, *, least: int = 1, most: int = MAX_COUNT) -> int:
-    """A whole number: `1024`, `1,024`, `1e6`. As for context lengths, `8k` is 8,192 and `1M` is 1,048,576."""
+    """Parse a whole number: `1024`, `1,024`, `1e6`. As for context lengths, `8k` is 8,192 and `1M` is 1,048,576."""
     expected = "a whole number such as 64, 1,024 or 8k"
     number, unit = _split(value, what, expected)
     return _whole(number * _scale(unit, _COUNT_UNITS, value, what, expected), value, what, least, most)
 
 
 def parse_bytes(value: Typed, what: str, *, least: int = 0, most: int = MAX_BYTES) -> int:
-    """A size in bytes, in any case: `48KiB` is 49,152 and `48KB` is 48,000. Part of a byte is rounded down."""
+    """Parse a size in bytes, in any case: `48KiB` is 49,152 and `48KB` is 48,000. Part of a byte is rounded down."""
     expected = "a size such as 49152, 48KiB or 44 GB"
     number, unit = _split(value, what, expected)
     if unit and unit.lower() in _DECIMAL:
@@ -61,7 +61,7 @@ def parse_bytes(value: Typed, what: str, *, least: int = 0, most: int = MAX_BYTE
 
 
 def parse_number(value: Typed, what: str, *, least: float = 0.0, most: float = MAX_COUNT) -> float:
-    """A finite number: `0.9`, `1e-4`, `23,000`, `5%`."""
+    """Parse a finite number: `0.9`, `1e-4`, `23,000`, `5%`."""
     expected = "a number such as 2, 0.9 or 1e-4"
     number, unit = _split(value, what, expected)
     scale = _scale(unit, {"": Fraction(1), "%": Fraction(1, 100)}, value, what, expected)
@@ -69,7 +69,7 @@ def parse_number(value: Typed, what: str, *, least: float = 0.0, most: float = M
 
 
 def parse_hertz(value: Typed, what: str) -> float:
-    """A clock in hertz: `1.1GHz`, `850 mhz`, `8.5e8`."""
+    """Parse a clock in hertz: `1.1GHz`, `850 mhz`, `8.5e8`."""
     expected = "a clock such as 850MHz or 1.1GHz"
     number, unit = _split(value, what, expected)
     if not unit and 0 < number < _LEAST_BARE_RATE:
@@ -78,14 +78,14 @@ def parse_hertz(value: Typed, what: str) -> float:
 
 
 def parse_seconds(value: Typed, what: str) -> float:
-    """A time in seconds: `5us`, `2 ms`, `0.5`."""
+    """Parse a time in seconds: `5us`, `2 ms`, `0.5`."""
     expected = "a time such as 5us, 2 ms or 0.5 s"
     number, unit = _split(value, what, expected)
     return _real(number * _scale(unit, _SECOND_UNITS, value, what, expected), value, what, 0, MAX_COUNT, " s")
 
 
 def parse_bandwidth(value: Typed, what: str) -> float:
-    """Bytes a second. Here alone case matters: `1.2 Tb/s` counts bits and `3.35 TB/s` bytes."""
+    """Parse a bandwidth in bytes a second. Here alone case matters: `1.2 Tb/s` counts bits and `3.35 TB/s` bytes."""
     expected = "a bandwidth such as 150 GB/s (bytes) or 1.2 Tb/s (bits)"
     number, unit = _split(value, what, expected)
     if match := _BANDWIDTH.fullmatch(unit):
@@ -104,7 +104,7 @@ def parse_bandwidth(value: Typed, what: str) -> float:
 
 
 def parse_mesh(value: Typed, what: str) -> tuple[int, int]:
-    """Width and height: `64x64`, `64 × 64`, `64 by 64`, `[64, 64]`."""
+    """Parse a width and height: `64x64`, `64 × 64`, `64 by 64`, `[64, 64]`."""
     text = _text(value).lower()
     sides = re.split("[x×✕*]|by", text)
     if len(sides) == 1 and text.startswith(("(", "[")):
@@ -118,7 +118,7 @@ def parse_mesh(value: Typed, what: str) -> tuple[int, int]:
 
 
 def parse_core(value: Typed, what: str) -> tuple[int, int]:
-    """A core's column and row, from 0: `3,4`, `(3, 4)`, `3 4`."""
+    """Parse a core's column and row, from 0: `3,4`, `(3, 4)`, `3 4`."""
     parts = _items(value)
     if len(parts) != 2:
         raise _refusal(value, what, "is not a core: write its column and row, such as 3,4")
@@ -129,7 +129,7 @@ def parse_core(value: Typed, what: str) -> tuple[int, int]:
 
 
 def parse_cores(value: Typed, what: str) -> tuple[tuple[int, int], ...]:
-    """One or more cores: `3,4;5,6`, `3,4 5,6`, `(3, 4), (5, 6)`."""
+    """Parse one or more cores: `3,4;5,6`, `3,4 5,6`, `(3, 4), (5, 6)`."""
     text = _text(value)
     # A leading zero is refused: `0,01` is more likely a fraction with a decimal comma than the core at 0,1.
     pair = re.compile(r"\b(0|[1-9][0-9]{0,8})(?: ?, ?| )(0|[1-9][0-9]{0,8})\b")
@@ -140,7 +140,7 @@ def parse_cores(value: Typed, what: str) -> tuple[tuple[int, int], ...]:
 
 
 def parse_ids(value: Typed, what: str) -> tuple[int, ...]:
-    """Token ids: `1,2,3`, `1 2 3`, `[1, 2, 3]`. A comma always separates."""
+    """Parse token ids: `1,2,3`, `1 2 3`, `[1, 2, 3]`. A comma always separates."""
     parts = _items(value)
     if not parts:
         raise InputError(f"{what} is empty: give token ids such as 1,2,3.")
@@ -151,7 +151,7 @@ def parse_ids(value: Typed, what: str) -> tuple[int, ...]:
 
 
 def _text(value: object) -> str:
-    """The value with full-width digits, odd spaces and typographic signs made plain."""
+    """Normalise full-width digits, odd spaces and typographic signs."""
     try:
         text = str(value)
     except ValueError:  # Python refuses to print an integer of thousands of digits.
@@ -171,7 +171,7 @@ def _items(value: Typed) -> list[str]:
 
 
 def _split(value: Typed, what: str, expected: str) -> tuple[Fraction, str]:
-    """The number, exactly, and the unit after it."""
+    """Split a quantity into its exact number and the unit after it."""
     text = _text(value)
     match = _QUANTITY.fullmatch(text) if len(text) <= _LONGEST_QUANTITY else None
     if not match:

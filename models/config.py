@@ -24,7 +24,7 @@ _SPELLINGS = {key: (key, *(other for other in keys if other != key)) for keys in
 
 
 def spellings(key: str) -> tuple[str, ...]:
-    """The key, then the other names that configs use for the same field."""
+    """Return the key, then the other names that configs use for the same field."""
     return _SPELLINGS.get(key, (key,))
 
 
@@ -35,7 +35,7 @@ def _whole(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Config:
-    """One JSON object. A null counts as absent, except to `size_or_none` and `size_or_zero`."""
+    """A config wraps one JSON object. A null counts as absent, except to `size_or_none` and `size_or_zero`."""
 
     values: Mapping[str, Any]
     path: str = ""
@@ -64,13 +64,13 @@ class Config:
         return value
 
     def size_or_none(self, key: str, absent: int | None = None, *, most: int = MAX_DIMENSION) -> int | None:
-        """A size that null switches off."""
+        """Read a size that null switches off."""
         if self.has(key):
             return self.size(key, most=most)
         return None if key in self.values else absent
 
     def size_or_zero(self, key: str) -> int:
-        """A size that must be stated, as null or 0 if the model has no such part."""
+        """Read a size that must be stated, as null or 0 if the model has no such part."""
         return self.size(key, 0 if key in self.values else None, least=0)
 
     def number(self, key: str, default: float | None = None, *, least: float = 1e-30) -> float:
@@ -92,7 +92,7 @@ class Config:
         return value
 
     def integers(self, key: str) -> tuple[int, ...]:
-        """A list of whole numbers; one alone may go without brackets."""
+        """Read a list of whole numbers; one alone may go without brackets."""
         value = self.get(key, [])
         items = [_whole(item) for item in (value if isinstance(value, list | tuple) else [value])]
         if any(type(item) is not int for item in items):

@@ -1,4 +1,4 @@
-"""From whatever a user calls a model to its `ModelSpec`. No weights are read."""
+"""Resolve whatever a user calls a model to its `ModelSpec`. No weights are read."""
 
 import copy
 import os
@@ -26,15 +26,15 @@ _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 class Model:
     spec: ModelSpec
     config: dict[str, Any]
-    """After overrides."""
+    """The config has the overrides applied."""
     folder: Path | None = None
-    """Where local weights would be."""
+    """Local weights would be in this folder."""
     repo: str | None = None
     """The Hugging Face repository that weights would come from."""
 
 
 @dataclass(frozen=True)
-class _Source:
+class _Found:
     name: str
     config: Mapping[str, Any]
     folder: Path | None = None
@@ -57,9 +57,9 @@ def load_model(model: str | Path | Mapping[str, Any], *, overrides: Overrides = 
     return Model(replace(spec, notes=(*notes, *spec.notes)), values, source.folder, source.repo)
 
 
-def _resolve(model: str | Path | Mapping[str, Any]) -> _Source:
+def _resolve(model: str | Path | Mapping[str, Any]) -> _Found:
     if isinstance(model, Mapping):
-        return _Source(str(model.get("model_type", "model")), model)
+        return _Found(str(model.get("model_type", "model")), model)
     if not isinstance(model, str):
         return _local(Path(model))
     name, path = model.strip(), os.path.expanduser(model)
@@ -69,15 +69,15 @@ def _resolve(model: str | Path | Mapping[str, Any]) -> _Source:
     if builtin := find(name, builtin_names()):
         if builtin == TOY:
             return _local(Path(__file__).parent / TOY)
-        return _Source(builtin, copy.deepcopy(CATALOG[builtin].config), repo=CATALOG[builtin].repo)
+        return _Found(builtin, copy.deepcopy(CATALOG[builtin].config), repo=CATALOG[builtin].repo)
     if config := synthetic_config(name):
-        return _Source(name.lower(), config, synthetic=True)
+        return _Found(name.lower(), config, synthetic=True)
     if os.path.exists(path) or name.lower().endswith((".json", *_WEIGHT_FILES)):
         return _local(Path(path))
     if hub_id := _HUB_ID.fullmatch(name):
         from waferscale.models.checkpoint.hub import fetch_config
 
-        return _Source(hub_id[1], read_json(fetch_config(hub_id[1])), repo=hub_id[1])
+        return _Found(hub_id[1], read_json(fetch_config(hub_id[1])), repo=hub_id[1])
     if "/" in name or os.sep in name:
         raise InputError(f"{plain_text(name)}: no such file or folder, and not a Hugging Face id (owner/name).")
     raise InputError(
@@ -86,7 +86,7 @@ def _resolve(model: str | Path | Mapping[str, Any]) -> _Source:
     )
 
 
-def _local(path: Path) -> _Source:
+def _local(path: Path) -> _Found:
     path = Path(os.path.abspath(os.path.expanduser(path)))
     shown = plain_text(str(path))
     if os.path.isdir(path):
@@ -99,4 +99,4 @@ def _local(path: Path) -> _Source:
     elif path.suffix.lower() in _WEIGHT_FILES:
         raise InputError(f"{shown} holds weights alone. Pass the folder that has them and their config.json.")
     name = path.parent.name if path.name.lower() == "config.json" else path.stem
-    return _Source(name, read_json(path), folder=path.parent)
+    return _Found(name, read_json(path), folder=path.parent)

@@ -1,4 +1,4 @@
-"""`--set KEY=VALUE`: changing fields of a config."""
+"""Change the fields of a config with `KEY=VALUE` overrides."""
 
 import contextlib
 import json
@@ -44,7 +44,7 @@ _SPELT_OUT = {
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:
-    """Keys with their values. Text is read as JSON or as a count such as `8k`, and otherwise stays text."""
+    """Parse keys and their values. Text is read as JSON or as a count such as `8k`, and otherwise stays text."""
     pairs: list[tuple[str, Any]] = []
     if isinstance(overrides, Mapping):
         pairs += overrides.items()
@@ -58,7 +58,7 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
 
 
 def apply_overrides(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A changed copy. A key goes into `text_config` if there is one, and a dotted key into a nested object."""
+    """Return a changed copy. A key goes into `text_config` if there is one, and a dotted key into a nested object."""
     result = dict(config)
     for key, value in settings.items():
         path = key.removeprefix("text_config.").split(".")

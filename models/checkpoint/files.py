@@ -19,13 +19,13 @@ class StoredTensor:
     path: Path
     key: str
     dtype: str
-    """As safetensors spells it: `BF16`."""
+    """The type is spelt as in safetensors, such as `BF16`."""
     shape: tuple[int, ...]
     offset_bytes: int
 
 
 def stored_tensors(folder: Path) -> list[StoredTensor]:
-    """Every tensor of the checkpoint, from the files' headers alone."""
+    """List every tensor of the checkpoint, from the files' headers alone."""
     try:
         return [tensor for path in _weight_files(folder) for tensor in _read_header(path)]
     except OSError as error:
@@ -33,7 +33,7 @@ def stored_tensors(folder: Path) -> list[StoredTensor]:
 
 
 def shard_names(index: Path) -> list[str]:
-    """The files that an index lists, each a plain name within the index's folder."""
+    """Return the files that an index lists, each a plain name within the index's folder."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(n, str) for n in weight_map.values()):
         raise InputError(f'{index} has no "weight_map" from tensors to file names. Download the checkpoint again.')
@@ -49,7 +49,7 @@ def shard_names(index: Path) -> list[str]:
 
 
 def no_weights_error(where: str, file_names: list[str]) -> InputError:
-    """Why a folder or repository with these files cannot be loaded."""
+    """Explain why a folder or repository with these files cannot be loaded."""
     otherwise = "or pass --random-weights to execute the config with seeded weights."
     found = {Path(name).suffix.lower(): name for name in sorted(file_names, reverse=True)}
     if ".safetensors" in found:

@@ -23,7 +23,7 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Source:
+class TensorSource:
     """A parameter is `stored[key][index]`, transposed if so marked, where `stored[key]` has this shape."""
 
     key: str
@@ -43,7 +43,7 @@ def parameters(spec: ModelSpec) -> Iterator[Parameter]:
                 yield Parameter(op, tensor.role, tensor.shape)
 
 
-def sources(family: str, parameter: Parameter) -> list[Source]:
+def sources(family: str, parameter: Parameter) -> list[TensorSource]:
     """Every place where a checkpoint may keep the parameter, the published layout first.
 
     Keys leave out the `model.` or `transformer.` prefix, which only some checkpoints have.
@@ -58,7 +58,7 @@ def _parts(parameter: Parameter) -> tuple[str, str, str]:
     return kind, matrix, "bias" if parameter.role.endswith("bias") else "weight"
 
 
-def _gpt2(parameter: Parameter) -> list[Source]:
+def _gpt2(parameter: Parameter) -> list[TensorSource]:
     kind, matrix, ending = _parts(parameter)
     layer = f"h.{parameter.op.layer}"
     plain = {
@@ -70,24 +70,24 @@ def _gpt2(parameter: Parameter) -> list[Source]:
         "head": "lm_head",
     }
     if kind in plain:
-        return [Source(f"{plain[kind]}.{ending}", parameter.shape)]
+        return [TensorSource(f"{plain[kind]}.{ending}", parameter.shape)]
     # Conv1D keeps a matrix as [inputs, outputs], and one of them holds Q, K and V side by side.
     outputs, *inputs = parameter.shape
     if matrix in ("q", "k", "v"):
         start = "qkv".index(matrix) * outputs
         columns = (..., slice(start, start + outputs))
-        return [Source(f"{layer}.attn.c_attn.{ending}", (*inputs, 3 * outputs), columns, transposed=True)]
+        return [TensorSource(f"{layer}.attn.c_attn.{ending}", (*inputs, 3 * outputs), columns, transposed=True)]
     module = {"out": "attn.c_proj", "up": "mlp.c_fc", "down": "mlp.c_proj"}[matrix]
-    return [Source(f"{layer}.{module}.{ending}", (*inputs, outputs), transposed=True)]
+    return [TensorSource(f"{layer}.{module}.{ending}", (*inputs, outputs), transposed=True)]
 
 
-def _llama(parameter: Parameter) -> list[Source]:
+def _llama(parameter: Parameter) -> list[TensorSource]:
     kind, matrix, ending = _parts(parameter)
     layer = f"layers.{parameter.op.layer}"
     if kind == "experts":
         return _experts(parameter)
     if parameter.role == "sinks":
-        return [Source(f"{layer}.self_attn.sinks", parameter.shape)]
+        return [TensorSource(f"{layer}.self_attn.sinks", parameter.shape)]
     projection = f"{matrix}_norm" if parameter.role.endswith("gain") else f"{matrix.replace('out', 'o')}_proj"
     modules = {
         "embed": ["embed_tokens"],
@@ -99,28 +99,30 @@ def _llama(parameter: Parameter) -> list[Source]:
         "final_norm": ["norm"],
         "head": ["lm_head"],
     }
-    return [Source(f"{module}.{ending}", parameter.shape) for module in modules[kind]]
+    return [TensorSource(f"{module}.{ending}", parameter.shape) for module in modules[kind]]
 
 
-def _experts(parameter: Parameter) -> list[Source]:
+def _experts(parameter: Parameter) -> list[TensorSource]:
     """One tensor for each expert, or all experts stacked, with the gate's rows above the up projection's."""
     op, expert, matrix = parameter.op, parameter.expert, parameter.role
     assert isinstance(op, Experts) and expert is not None
     layer = f"layers.{op.layer}"
     if matrix == "down":
-        stacked = Source(f"{layer}.mlp.experts.down_proj", (op.experts, op.hidden, op.inner), (expert,))
+        stacked = TensorSource(f"{layer}.mlp.experts.down_proj", (op.experts, op.hidden, op.inner), (expert,))
     else:
         rows = slice(op.inner) if matrix == "gate" else slice(op.inner, None)
-        stacked = Source(f"{layer}.mlp.experts.gate_up_proj", (op.experts, 2 * op.inner, op.hidden), (expert, rows))
+        stacked = TensorSource(
+            f"{layer}.mlp.experts.gate_up_proj", (op.experts, 2 * op.inner, op.hidden), (expert, rows)
+        )
     numbered = {"gate": "w1", "down": "w2", "up": "w3"}[matrix]
     return [
-        Source(f"{layer}.mlp.experts.{expert}.{matrix}_proj.weight", parameter.shape),
-        Source(f"{layer}.block_sparse_moe.experts.{expert}.{numbered}.weight", parameter.shape),
+        TensorSource(f"{layer}.mlp.experts.{expert}.{matrix}_proj.weight", parameter.shape),
+        TensorSource(f"{layer}.block_sparse_moe.experts.{expert}.{numbered}.weight", parameter.shape),
         stacked,
     ]
 
 
-def _gpt_oss(parameter: Parameter) -> list[Source]:
+def _gpt_oss(parameter: Parameter) -> list[TensorSource]:
     """Experts are stacked as [experts, inputs, outputs], and the gate's columns alternate with the up projection's."""
     op, expert = parameter.op, parameter.expert
     if not isinstance(op, Experts) or expert is None:
@@ -129,12 +131,12 @@ def _gpt_oss(parameter: Parameter) -> list[Source]:
     outputs, *inputs = parameter.shape
     stem, suffix = f"layers.{op.layer}.mlp.experts", "_bias" if ending == "bias" else ""
     if matrix == "down":
-        return [Source(f"{stem}.down_proj{suffix}", (op.experts, *inputs, outputs), (expert,), transposed=True)]
+        return [TensorSource(f"{stem}.down_proj{suffix}", (op.experts, *inputs, outputs), (expert,), transposed=True)]
     columns = (expert, ..., slice(("gate", "up").index(matrix), None, 2))
-    return [Source(f"{stem}.gate_up_proj{suffix}", (op.experts, *inputs, 2 * outputs), columns, transposed=True)]
+    return [TensorSource(f"{stem}.gate_up_proj{suffix}", (op.experts, *inputs, 2 * outputs), columns, transposed=True)]
 
 
-LAYOUTS: dict[str, Callable[[Parameter], list[Source]]] = {
+LAYOUTS: dict[str, Callable[[Parameter], list[TensorSource]]] = {
     "gpt2": _gpt2,
     "gpt_oss": _gpt_oss,
     **dict.fromkeys(("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"), _llama),

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from waferscale.common.errors import InputError
 from waferscale.models.checkpoint.files import StoredTensor, stored_tensors
-from waferscale.models.checkpoint.layout import LAYOUTS, Parameter, Source, parameters, sources
+from waferscale.models.checkpoint.layout import LAYOUTS, Parameter, TensorSource, parameters, sources
 from waferscale.models.ops import LMHead
 from waferscale.models.spec import ModelSpec, Weights
 
@@ -91,7 +91,7 @@ def _map(tensor: StoredTensor) -> NDArray[Any]:
         raise InputError(f"{tensor.path} changed or went away while it was being loaded ({error}).") from error
 
 
-def _view(tensor: StoredTensor, source: Source) -> NDArray[Any]:
+def _view(tensor: StoredTensor, source: TensorSource) -> NDArray[Any]:
     part = _map(tensor)[source.index]
     return part.T if source.transposed else part
 
@@ -101,7 +101,7 @@ def _dtype(name: str) -> Any:
     return getattr(np, name, None) or getattr(import_module("ml_dtypes"), name)
 
 
-def _decode_mxfp4(blocks: StoredTensor, scales: StoredTensor, source: Source) -> NDArray[Any]:
+def _decode_mxfp4(blocks: StoredTensor, scales: StoredTensor, source: TensorSource) -> NDArray[Any]:
     """Two E2M1 codes a byte, low half first; 32 inputs share a power of two. Every product is exact in bf16.
 
     Blocks are [experts, outputs, inputs], the transpose of the unquantised tensor that `source` describes.

@@ -1,4 +1,4 @@
-"""Text to token ids and back, from a checkpoint's tokenizer.json."""
+"""Turn text into token ids and back, with a checkpoint's tokenizer.json."""
 
 import json
 import subprocess
@@ -29,7 +29,7 @@ class TextStream:
         self._pending: list[int] = []
 
     def push(self, token_id: int) -> str:
-        """The text that this token completes, which may be empty."""
+        """Return the text that this token completes, which may be empty."""
         self._pending.append(token_id)
         text = self._pending_text()
         if not text or text.endswith(_INCOMPLETE):
@@ -38,7 +38,7 @@ class TextStream:
         return text
 
     def finish(self) -> str:
-        """What is still held back, with U+FFFD for a character that was never completed."""
+        """Return what is still held back, with U+FFFD for a character that was never completed."""
         text, self._pending = self._pending_text(), []
         return text
 
@@ -51,16 +51,16 @@ class TextStream:
 class Tokenizer:
     folder: Path
     eos_ids: tuple[int, ...]
-    """Every token that ends a text, by the tokenizer's settings, config.json and generation_config.json."""
+    """These tokens end a text, by the tokenizer's settings, config.json and generation_config.json."""
     _backend: Any
     _settings: dict[str, Any]
 
     def encode(self, text: str) -> list[int]:
-        """A raw prompt, with the tokens that the tokenizer always adds, such as Llama's begin-of-text."""
+        """Encode a raw prompt, with the tokens that the tokenizer always adds, such as Llama's begin-of-text."""
         return self._encode(text, add_special_tokens=True)
 
     def chat(self, text: str) -> list[int]:
-        """One user message in the checkpoint's chat template, up to where the assistant's answer starts."""
+        """Encode one user message in the checkpoint's chat template, up to where the assistant's answer starts."""
         variables = {
             **{key: name for key in self._settings if (name := _special_token(self._settings, key))},
             "messages": [{"role": "user", "content": text}],
@@ -76,7 +76,7 @@ class Tokenizer:
         return str(self._backend.decode([int(token_id) for token_id in ids], skip_special_tokens=False))
 
     def stream(self, prompt_ids: Sequence[int] = ()) -> TextStream:
-        """A decoder for the tokens that follow a prompt."""
+        """Return a streaming decoder for the tokens that follow a prompt."""
         return TextStream(self.decode, prompt_ids)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -122,7 +122,7 @@ class Tokenizer:
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
-    """None if the folder has no tokenizer.json."""
+    """Load the tokenizer, or return None if the folder has no tokenizer.json."""
     if not (folder / "tokenizer.json").is_file():
         return None
     backend = _load_backend(folder / "tokenizer.json")

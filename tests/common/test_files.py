@@ -33,7 +33,7 @@ def test_text_reads_the_same_however_it_was_saved(path, encoding, newline):
         (read_text, b"", "empty"),
         (read_json, b"\xef\xbb\xbf \r\n", "empty"),
         (read_text, "été".encode("latin-1"), "save it as UTF-8"),
-        (read_text, b"GGUF\x03\0\0\0\0\0", "not text"),
+        (read_text, b"GGUF\x03\0\0\0\xff\0", "not text"),
         (read_json, b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
         (read_json, b'{\n"a": 1,\n"b', "JSON: line 3"),
         (read_json, b"[1]", "JSON object"),

@@ -15,34 +15,33 @@ INDEX = "model.safetensors.index.json"
 
 
 class FakeHub:
-    """Stands in for the three calls that use the network, and fills a real cache folder."""
+    """Stands in for the two calls that use the network, and fills a real cache folder."""
 
     def __init__(self, cache):
         self.root = cache / "models--someone--tiny"
         self.files = {"config.json": "{}"}
         self.failure = None
-        self.absent = errors.EntryNotFoundError()
         self.downloads = []
 
-    def get_hf_file_metadata(self, url, timeout):
+    def snapshot_download(self, repo_id, revision, allow_patterns):
+        assert revision == (None if allow_patterns == ["config.json"] else COMMIT)
+        folder = self.root / "snapshots" / COMMIT
+        if self.failure and folder.exists():
+            return str(folder)  # The library falls back on whatever is cached.
         if self.failure:
-            raise self.failure
-        if url.rpartition("/")[2] not in self.files:
-            raise self.absent
-
-    def hf_hub_download(self, repo_id, name, revision):
-        assert not self.failure, "a download would keep retrying"
-        assert revision == (None if name == "config.json" else COMMIT)
-        if name not in self.files:
-            raise self.absent
-        path = self.root / "snapshots" / COMMIT / name
-        for file, text in ((path, self.files[name]), (self.root / "refs" / "main", COMMIT)):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(text)
-        self.downloads.append(name)
-        return str(path)
+            raise errors.LocalEntryNotFoundError("not cached") from self.failure
+        folder.mkdir(parents=True, exist_ok=True)
+        (self.root / "refs").mkdir(exist_ok=True)
+        (self.root / "refs" / "main").write_text(COMMIT)
+        for name in allow_patterns:
+            if name in self.files and not (folder / name).exists():
+                (folder / name).write_text(self.files[name])
+                self.downloads.append(name)
+        return str(folder)
 
     def list_repo_files(self, repo_id):
+        if self.failure:
+            raise self.failure
         return list(self.files)
 
 
@@ -50,7 +49,7 @@ class FakeHub:
 def hub(tmp_path, monkeypatch):
     fake = FakeHub(tmp_path)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    for call in ("get_hf_file_metadata", "hf_hub_download", "list_repo_files"):
+    for call in ("snapshot_download", "list_repo_files"):
         monkeypatch.setattr(huggingface_hub, call, getattr(fake, call))
     return fake
 
@@ -66,9 +65,7 @@ def index_of(*shards):
     return json.dumps({"weight_map": dict(zip("abc", shards, strict=False))})
 
 
-@pytest.mark.parametrize("absent", [errors.EntryNotFoundError(), http_error(errors.HfHubHTTPError, 404)])
-def test_only_the_files_needed_are_downloaded(absent, hub):
-    hub.absent = absent
+def test_only_the_files_needed_are_downloaded(hub):
     hub.files |= dict.fromkeys(["model.safetensors", "pytorch_model.bin", "tokenizer.json", "model.onnx"], "")
     assert fetch_config(REPO).read_text() == "{}"
     assert hub.downloads == ["config.json"]
@@ -85,12 +82,19 @@ def test_shards_follow_the_index_and_then_need_no_network(hub):
     assert (fetch_checkpoint(REPO), fetch_tokenizer(REPO)) == folders
 
 
-@pytest.mark.parametrize("fetch", [fetch_checkpoint, fetch_tokenizer])
+@pytest.mark.parametrize("fetch", [fetch_checkpoint, lambda repo: fetch_tokenizer(repo, required=True)])
 def test_a_cached_config_is_not_mistaken_for_the_rest(fetch, hub):
     fetch_config(REPO)
     hub.failure = ConnectionError("no route")
     with pytest.raises(InputError, match="Cannot reach"):
         fetch(REPO)
+
+
+def test_a_cached_model_with_no_tokenizer_works_offline(hub):
+    hub.files["model.safetensors"] = ""
+    folder = fetch_checkpoint(REPO)
+    hub.failure = errors.OfflineModeIsEnabled()
+    assert fetch_tokenizer(REPO) == fetch_checkpoint(REPO) == folder
 
 
 @pytest.mark.parametrize(
