@@ -1,118 +1,47 @@
-"""The planner's options, and what they describe: a workload, and a model on each kind of hardware at its price."""
+"""Read the planner's options into deployments: a model and a workload on each kind of hardware, at its price."""
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
-from waferscale.api.options import (
-    AUTO,
-    MapOptions,
-    ModelArgument,
-    Setup,
-    arguments,
-    flag,
-    read_context,
-    read_kv_dtype,
-    read_model,
-    resolve,
-)
-from waferscale.api.pricing import PRICE_OPTIONS, Assumption, Prices, check_names, read_pricing
+from waferscale.api.options import Options, arguments, file_name, options_of
+from waferscale.api.options import pricing as pricing_options
+from waferscale.api.options.option import AUTO, is_auto
+from waferscale.api.setup import ModelArgument, read_context, read_kv_dtype, read_model, resolve
 from waferscale.common.device_file import is_path
 from waferscale.common.errors import InputError
+from waferscale.common.flags import flag
 from waferscale.common.format import excerpt
-from waferscale.common.limits import MAX_BATCH, MAX_CONTEXT, MAX_DEVICES, MAX_WAFERS
-from waferscale.common.names import find, suggest
-from waferscale.common.units import parse_count, parse_number
+from waferscale.common.limits import MAX_CONTEXT, MAX_DEVICES, MAX_WAFERS
+from waferscale.common.names import choose, find, suggest
+from waferscale.common.units import parse_count
 from waferscale.models.spec import ModelSpec
-from waferscale.planner.cost import Pricing
+from waferscale.planner.deployment import GPU, WAFER, Deployment, Speculation
 from waferscale.planner.gpu import Gpu, gpu_names, is_gpu, load_gpu
 from waferscale.planner.on_gpus import OnGpus
+from waferscale.planner.pricing import price_device
 from waferscale.planner.service import Platform, Workload
 from waferscale.planner.speculation import Speculating
 from waferscale.wafer.hardware.file import load_hardware, preset_names
 from waferscale.wafer.hardware.spec import Hardware
 
-WAFER, GPU = "wafer", "gpu"
+if TYPE_CHECKING:
+    from waferscale.mapper.problem import MappingProblem
+
 _DEFAULT_LEN = 1024
-_DRAFT_LEN, _MOST_DRAFT_LEN = 4, 64
 
 
-class PlanOptions(MapOptions, total=False):
-    """Those of `map` and these. `hw` may name a GPU, `batch` counts users, and `wafers` is `devices`."""
-
-    devices: str | int | None
-    prompt_len: str | int | None
-    output_len: str | int | None
-    tensor_parallel: str | int | None
-    draft: ModelArgument | None
-    draft_len: str | int | None
-    acceptance: str | float | None
-    usd_per_hour: Prices | None
-    price: Prices | None
-    power: Prices | None
-    years: str | float | None
-    usd_per_kwh: str | float | None
-    utilisation: str | float | None
+def command_words(deployment: Deployment, **changes: Any) -> tuple[str, ...]:
+    return "waferscale", "plan", file_name(deployment.argument), *arguments({**deployment.options, **changes})
 
 
-_FOR_BOTH = ("hw", "set", "dtype", "kv_dtype", "context", "batch", "wafers")
-ONLY_FOR = {WAFER: tuple(key for key in MapOptions.__annotations__ if key not in _FOR_BOTH), GPU: ("tensor_parallel",)}
-
-
-@dataclass(frozen=True)
-class Speculation:
-    draft: str
-    draft_len: int
-    acceptance: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Deployment:
-    """A model on one kind of hardware, read and checked."""
-
-    argument: ModelArgument
-    options: Mapping[str, Any]
-    """As given, less those that are for other hardware."""
-    spec: ModelSpec
-    hardware: str
-    kind: str
-    kv_dtype: str
-    workload: Workload
-    devices: int | None
-    platform: Platform
-    speculation: Speculation | None
-    pricing: Pricing
-    assumptions: tuple[Assumption, ...]
-    warnings: tuple[str, ...]
-    setup: Setup | None
-    """The mapper's view, on a wafer."""
-
-    def command(self, name: str, **changes: Any) -> tuple[str, ...]:
-        options = {**self.options, **changes}
-        if "draft" in options:
-            options["draft"] = model_word(options["draft"])
-        return "waferscale", name, model_word(self.argument), *arguments(options)
-
-
-def model_word(model: ModelArgument) -> str:
-    return os.fspath(model) if isinstance(model, str | os.PathLike) else "config.json"
-
-
-def read_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that were given, with `wafers` as `devices`."""
-    given = {key: value for key, value in options.items() if value is not None and value != ()}
-    for key in given.keys() - PlanOptions.__annotations__.keys():
-        raise InputError(f"{key} is not an option. {suggest(key, PlanOptions.__annotations__)}")
-    if "mapping" in given:
-        raise InputError("The planner chooses its own mappings: a saved one is for `map` and `run`.")
-    if "wafers" in given and "devices" in given:
-        raise InputError("wafers is another spelling of devices: give one of them.")
-    return {"devices" if key == "wafers" else key: value for key, value in given.items()}
+def map_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Select the options that `map` takes too."""
+    return {key: value for key, value in options.items() if key in options_of("map")}
 
 
 def hardware_list(hw: Any) -> list[str]:
-    """One or more names or files, as a list or with commas between them."""
+    """Read one or more names or files, as a list or with commas between them."""
     names: list[str] = []
     for each in map(os.fspath, hw if isinstance(hw, list | tuple) else [hw]):
         names += [each] if os.path.isfile(os.path.expanduser(each)) else [part.strip() for part in each.split(",")]
@@ -132,84 +61,96 @@ def load_device(hw: str) -> Hardware | Gpu:
     return load_gpu(hw) if kind_of(hw) == GPU else load_hardware(hw)
 
 
-def share_out(options: Mapping[str, Any], hardware: Sequence[str]) -> list[dict[str, Any]]:
-    """The options for each piece of hardware. One that is for none of them is refused."""
-    kinds = [kind_of(hw) for hw in hardware]
-    for kind, keys in ONLY_FOR.items():
-        for key in (key for key in keys if key in options and kind not in kinds):
+def options_by_hardware(options: Mapping[str, Any], hardware: Sequence[str]) -> list[dict[str, Any]]:
+    """Return the options that apply to each piece of hardware. One that applies to none of them is refused."""
+    rows, kinds = options_of("plan"), [kind_of(hw) for hw in hardware]
+    only_for = {key: rows[key].only_for for key in options if key in rows and rows[key].only_for}
+    for key, kind in only_for.items():
+        if kind not in kinds:
             raise InputError(f"{flag(key)} is only for {'wafers' if kind == WAFER else 'GPUs'}, and --hw names none.")
-    priced = options.keys() & PRICE_OPTIONS
+    priced = [row.name for row in pricing_options.ROWS if row.multiple and row.name in options]
     names = [load_device(hw).name for hw in hardware] if priced else hardware
-    prices = {key: check_names(options[key], key, names) for key in sorted(priced)}
-    shared = []
-    for hw, kind, name in zip(hardware, kinds, names, strict=True):
-        others = (*ONLY_FOR[WAFER if kind == GPU else GPU], *PRICE_OPTIONS)
-        own = {key: values[name] for key, values in prices.items() if name in values}
-        shared.append({key: value for key, value in options.items() if key not in others} | own | {"hw": hw})
-    return shared
+    prices = {key: _by_name(options[key], key, names) for key in sorted(priced)}
+    return [
+        {key: value for key, value in options.items() if only_for.get(key, kind) == kind and key not in prices}
+        | {key: values[name] for key, values in prices.items() if name in values}
+        | {"hw": hw}
+        for hw, kind, name in zip(hardware, kinds, names, strict=True)
+    ]
 
 
-def read_deployment(argument: ModelArgument, options: Mapping[str, Any]) -> Deployment:
-    """`options` are one of those from `share_out`."""
-    kind = kind_of(options["hw"])
+def _by_name(given: Any, key: str, names: Sequence[str]) -> dict[str, Any]:
+    """Read a number, `h100=2.5`, a list of those or a mapping, as a value for each name that has one."""
+    if isinstance(given, Mapping):
+        given = [f"{name}={value}" for name, value in given.items()]
+    values = {}
+    for each in given if isinstance(given, list | tuple) else [given]:
+        name, _, value = str(each).rpartition("=")
+        if not name and len(set(names)) > 1:
+            raise InputError(f"{flag(key)}: say which hardware it is for, as in {flag(key)} {names[-1]}={value}.")
+        values[choose(name, names, flag(key)) if name else names[0]] = value
+    return values
+
+
+def read_deployment(argument: ModelArgument, given: Mapping[str, Any]) -> Deployment:
+    """Read the options for one piece of hardware, as `options_by_hardware` returns them."""
+    options, kind = Options("plan", given), kind_of(given["hw"])
     gpu = load_gpu(options["hw"]) if kind == GPU else None
-    platform, spec, setup = _platform(argument, options, gpu)
-    device = setup.problem.hardware if setup else gpu
+    platform, spec, problem = _platform(argument, options, gpu)
+    device = problem.hardware if problem else gpu
     assert device
-    pricing, assumptions = read_pricing(device, options)
+    amounts = {row.name: options.value(row.name) for row in pricing_options.ROWS if row.name in options}
+    pricing, assumptions = price_device(device, options | amounts)
     speculation, warnings = None, []
     if "draft" in options:
         plain = {key: value for key, value in options.items() if key not in ("set", "tensor_parallel")}
-        draft, small, _ = _platform(options["draft"], plain, gpu)
+        draft, small, _ = _platform(options["draft"], Options("plan", plain), gpu)
         speculation = _speculation(small, options)
         platform = Speculating(platform, draft, speculation.draft_len, speculation.acceptance)
-        mismatch = f"The draft has {small.vocab:,} tokens and the model {spec.vocab:,}: they must share a tokenizer."
-        warnings = [mismatch] * (small.vocab != spec.vocab)
+        if small.vocab != spec.vocab:
+            sizes = f"The draft has {small.vocab:,} tokens and the model {spec.vocab:,}"
+            warnings.append(f"{sizes}: they must share a tokenizer.")
     elif stray := sorted(options.keys() & {"draft_len", "acceptance"}):
         raise InputError(f"{flag(stray[0])} only matters with --draft MODEL.")
-    workload = _workload(spec, options)
+    workload, devices = _workload(spec, options), options.value("devices")
     return Deployment(
         argument=argument,
-        options=options,
+        options=given,
         spec=spec,
         hardware=device.name,
         kind=kind,
-        kv_dtype=read_kv_dtype(spec, options.get("kv_dtype")),
+        kv_dtype=read_kv_dtype(spec, options),
         workload=workload,
-        devices=_count(options, "devices", MAX_WAFERS if kind == WAFER else MAX_DEVICES),
+        devices=devices and parse_count(devices, "--devices", most=MAX_WAFERS if problem else MAX_DEVICES),
         platform=platform,
         speculation=speculation,
         pricing=pricing,
         assumptions=assumptions,
         warnings=(*read_context(spec, workload.context)[1], *warnings),
-        setup=setup,
+        problem=problem,
     )
 
 
 def _platform(
-    argument: ModelArgument, options: Mapping[str, Any], gpu: Gpu | None
-) -> tuple[Platform, ModelSpec, Setup | None]:
+    argument: ModelArgument, options: Options, gpu: Gpu | None
+) -> tuple[Platform, ModelSpec, "MappingProblem | None"]:
     if gpu:
-        spec = read_model(argument, options.get("set"), options.get("dtype")).spec
-        tensor = _count(options, "tensor_parallel", MAX_DEVICES)
-        return OnGpus(spec, gpu, read_kv_dtype(spec, options.get("kv_dtype")), tensor), spec, None
+        spec = read_model(argument, options).spec
+        return OnGpus(spec, gpu, read_kv_dtype(spec, options), options.value("tensor_parallel")), spec, None
     # These bring in NumPy, which an answer about GPUs does without.
     from waferscale.api.summaries import CAUSES
     from waferscale.planner.on_wafers import OnWafers
 
-    setup = resolve(argument, cast(MapOptions, {key: options.get(key) for key in MapOptions.__annotations__}))
-    objective = None if find(str(options.get("objective", AUTO)), [AUTO]) else setup.problem.objective
-    return OnWafers(setup.problem, objective, CAUSES), setup.problem.spec, setup
+    if callable(options.get("mapper")):
+        raise InputError("A function as the mapper is for `map_model` and `run`: the planner makes its own mappings.")
+    problem = resolve(argument, map_options(options)).problem
+    objective = None if is_auto(options.get("objective", AUTO)) else problem.objective
+    return OnWafers(problem, objective, CAUSES), problem.spec, problem
 
 
-def _count(options: Mapping[str, Any], key: str, most: int) -> int | None:
-    return None if find(str(options.get(key, AUTO)), [AUTO]) else parse_count(options[key], flag(key), most=most)
-
-
-def _workload(spec: ModelSpec, options: Mapping[str, Any]) -> Workload:
+def _workload(spec: ModelSpec, options: Options) -> Workload:
     """Of the context, the prompt and the output, those left out make up the others."""
-    users = parse_count(options.get("batch", 1), "--batch", most=MAX_BATCH)
-    context, prompt, output = (_count(options, key, MAX_CONTEXT) for key in ("context", "prompt_len", "output_len"))
+    users, context, prompt, output = map(options.value, ("batch", "context", "prompt_len", "output_len"))
     if context is None:
         usual = max(1, min(_DEFAULT_LEN, read_context(spec, None)[0] // 2))
         prompt, output = prompt or usual, output or usual
@@ -224,8 +165,7 @@ def _workload(spec: ModelSpec, options: Mapping[str, Any]) -> Workload:
     return Workload(users, prompt, output, context)
 
 
-def _speculation(draft: ModelSpec, options: Mapping[str, Any]) -> Speculation:
+def _speculation(draft: ModelSpec, options: Options) -> Speculation:
     if "acceptance" not in options:
         raise InputError("--draft needs --acceptance, the chance that a drafted token is kept, such as 0.7.")
-    length = parse_count(options.get("draft_len", _DRAFT_LEN), "--draft-len", most=_MOST_DRAFT_LEN)
-    return Speculation(draft.name, length, parse_number(options["acceptance"], "--acceptance", most=1))
+    return Speculation(draft.name, options.value("draft_len"), options.value("acceptance"))

@@ -1,11 +1,11 @@
 """`inspect`: a model's sizes, from its config alone."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from waferscale.api.options import ModelArgument, Overrides, read_context, read_kv_dtype, read_model
+from waferscale.api.options import Options
 from waferscale.api.records import Result
-from waferscale.common.limits import MAX_BATCH
-from waferscale.common.units import parse_count
+from waferscale.api.setup import ModelArgument, read_context, read_kv_dtype, read_model
 from waferscale.models import sizes
 from waferscale.models.quantization.formats import FORMATS
 
@@ -39,20 +39,12 @@ class Inspection(Result):
     warnings: tuple[str, ...]
 
 
-def inspect(
-    model: ModelArgument,
-    *,
-    set: Overrides | None = None,
-    dtype: str | None = None,
-    kv_dtype: str | None = None,
-    context: str | int | None = None,
-    batch: str | int | None = None,
-) -> Inspection:
+def inspect(model: ModelArgument, **options: Any) -> Inspection:
     """Count a model's parameters, weight bytes and KV cache."""
-    spec = read_model(model, set, dtype).spec
-    tokens, warnings = read_context(spec, context)
-    sequences = parse_count(1 if batch is None else batch, "--batch", most=MAX_BATCH)
-    cache_type = read_kv_dtype(spec, kv_dtype)
+    given = Options("inspect", options)
+    spec = read_model(model, given).spec
+    tokens, warnings = read_context(spec, given.value("context"))
+    sequences, cache_type = given.value("batch"), read_kv_dtype(spec, given)
     elements, element_bytes = sizes.kv_elements(spec, tokens), FORMATS[cache_type].bits // 8
     return Inspection(
         model=spec.name,

@@ -1,26 +1,33 @@
 """`map`: place a model on wafers, and analyse it from its config alone."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from waferscale.api import summaries
 from waferscale.api.describe import core_map, list_steps
-from waferscale.api.options import MapOptions, ModelArgument, Setup, arguments, resolve
+from waferscale.api.options import arguments, file_name
 from waferscale.api.records import DoesNotFit
-from waferscale.api.remedies import remedies
-from waferscale.api.results import Bounds, FitFailure, MapResult, Shortfall, Timing, Traffic
+from waferscale.api.remedies import USEFUL_CONTEXT, Change, Request, shortfall
+from waferscale.api.results import Bounds, FitFailure, MapResult, Timing, Traffic
+from waferscale.api.setup import ModelArgument, Setup, resolve
 from waferscale.common.errors import InputError
 from waferscale.common.limits import MAX_WAFERS
 from waferscale.common.names import choose
 from waferscale.common.units import parse_core, parse_count
+from waferscale.mapper.capacity import largest_batch, longest_context
 from waferscale.mapper.cost_model import least_cycles
 from waferscale.mapper.diagnose import NoFit
+from waferscale.mapper.driver import fewest_wafers, fits
+from waferscale.mapper.lowering.lower import decode_program
 from waferscale.mapper.problem import Mapping
 from waferscale.mapper.schedule import Phase, decode_phase, prefill_phase
 from waferscale.planner.published import beyond_reported
 from waferscale.wafer.hardware.spec import Hardware
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 Core = str | tuple[int, int] | tuple[int, int, int]
 """`X,Y` on the first wafer, or `X,Y,WAFER`."""
@@ -35,7 +42,7 @@ def map_model(
     core: Core | None = None,
     program: bool = False,
     simulate: bool = False,
-    **options: Unpack[MapOptions],
+    **options: Any,
 ) -> MapResult:
     """Map a model and report its SRAM, traffic and timing. No weights are read. Raises `DoesNotFit`."""
     setup = resolve(model, options)
@@ -46,7 +53,7 @@ def map_model(
     if cached >= problem.context:
         raise InputError(f"--position {cached:,} is past the context: it must be below --context, {problem.context:,}.")
     shown = read_core(core, problem.hardware, "--core")
-    command = command_words("map", setup, phase=phase, position=position)
+    command = command_words(setup, phase=phase, position=position)
     mapping = place(setup, command)
 
     decode = decode_phase(mapping, cached + 1, 1 if prefill else problem.batch)
@@ -61,39 +68,55 @@ def map_model(
     return with_views(result, next(each for each in phases if each.passes), shown, program, simulate)
 
 
+def operator_graph(model: ModelArgument, **options: Any) -> "nx.DiGraph[Any]":
+    """Return the DAG that `mapper=f` is given: operators by name with `sram_bytes`, and edges with `bytes` a token."""
+    return resolve(model, options).problem.graph
+
+
 def place(setup: Setup, command: Sequence[str], least_context: int = 1, least_batch: int = 1) -> Mapping:
-    """The mapping, or `DoesNotFit` with remedies that keep at least this context and batch."""
+    """Return the mapping, or raise `DoesNotFit` with remedies that keep at least this context and batch."""
     try:
         return setup.mapping()
     except NoFit as error:
         failure = error.failure
-    shortfall = Shortfall(
-        reason=failure.reason,
-        subject=failure.subject,
-        message=failure.message,
-        needed_bytes=failure.needed_bytes,
-        available_bytes=failure.available_bytes,
-        remedies=remedies(setup, failure, least_context, least_batch),
-        placed=tuple(summaries.rectangle(stage.name, stage.region) for stage in failure.placed),
-        wafers=setup.problem.wafers
-        or (
-            MAX_WAFERS
-            if failure.reason != "core_budget"
-            else 1 + max((stage.region.wafer for stage in failure.placed), default=0)
-        ),
-        least_wafers=setup.problem.least_wafers,
+    problem = setup.problem
+
+    def verify(change: dict[str, Any]) -> int | None:
+        with suppress(NoFit):
+            mapping = setup.changed(change).mapping()
+            decode_program(mapping, 1, mapping.problem.context)
+            return mapping.wafers
+        return None
+
+    def smaller_workloads() -> Iterator[Change]:
+        context = longest_context(problem, problem.context - 1)
+        if context >= max(least_context, min(USEFUL_CONTEXT, problem.context // 2)):
+            yield f"shorten the context to {context:,} tokens, the longest that fits", {"context": context}
+        if (batch := largest_batch(problem, problem.batch - 1)) >= least_batch:
+            yield f"hold a batch of {batch:,}, the largest that fits", {"batch": batch}
+
+    request = Request(
+        spec=problem.spec,
+        kv_dtype=problem.kv_dtype,
+        options=setup.chosen,
+        problem=problem,
+        fits=lambda change: fits(setup.changed(change).problem),
+        fewest=lambda change: fewest_wafers(setup.changed(change).problem) if change or problem.wafers else None,
+        verify=verify,
+        smaller_workloads=smaller_workloads(),
     )
-    raise DoesNotFit(FitFailure(fits=False, failure=shortfall, **_verdict_fields(setup, command, [])))
+    why = shortfall(request, failure, tuple(summaries.rectangle(each.name, each.region) for each in failure.placed))
+    raise DoesNotFit(FitFailure(fits=False, failure=why, **_common_fields(setup, command, [])))
 
 
 def mapped_fields(
     setup: Setup, command: Sequence[str], mapping: Mapping, phases: Sequence[Phase], traffic: Traffic, timing: Timing
 ) -> dict[str, Any]:
-    """The fields of a `MapResult`."""
+    """Return the fields of a `MapResult`."""
     problem, stages = setup.problem, summaries.stages(phases)
     return {
         "fits": True,
-        **_verdict_fields(setup, command, _notes(mapping, timing, fewest=not problem.wafers and not setup.saved)),
+        **_common_fields(setup, command, _notes(mapping, timing, fewest=not problem.wafers and not setup.saved)),
         "wafers": mapping.wafers,
         "cores_used": mapping.cores,
         "stages": stages,
@@ -125,7 +148,7 @@ def with_views(
 
 
 def read_core(core: Core | None, hardware: Hardware, what: str) -> tuple[int, int, int] | None:
-    """(wafer, x, y)."""
+    """Parse a core's place as (wafer, x, y)."""
     if core is None:
         return None
     text = core if isinstance(core, str) else ",".join(map(str, core))
@@ -136,12 +159,18 @@ def read_core(core: Core | None, hardware: Hardware, what: str) -> tuple[int, in
     return parse_count(wafer, f"{what}'s wafer", least=0, most=MAX_WAFERS), x, y
 
 
-def command_words(name: str, setup: Setup, **more: Any) -> tuple[str, ...]:
-    model = os.fspath(setup.argument) if isinstance(setup.argument, str | os.PathLike) else "config.json"
-    return "waferscale", name, *[model] * (setup.argument is not None), *arguments({**setup.options, **more})
+def command_words(setup: Setup, **more: Any) -> tuple[str, ...]:
+    """Spell the command. A function cannot be typed, so the mapping that it made stands in for it."""
+    options = dict(setup.options)
+    if callable(options.get("mapper")):
+        options = {key: options[key] for key in options if not setup.options.rows[key].steers} | {"mapping": {}}
+    model = [] if setup.argument is None else [file_name(setup.argument)]
+    return "waferscale", setup.options.command, *model, *arguments(options | more)
 
 
-def _verdict_fields(setup: Setup, command: Sequence[str], notes: Sequence[str]) -> dict[str, Any]:
+def _common_fields(setup: Setup, command: Sequence[str], notes: Sequence[str]) -> dict[str, Any]:
+    if callable(setup.options.get("mapper")):
+        notes = [*notes, f"{setup.mapper} chose the stages. The command needs them from save_mapping('mapping.json')."]
     return {
         "settings": summaries.settings(setup),
         "defects": summaries.defects(setup),

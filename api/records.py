@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from importlib import import_module
 from typing import Any, ClassVar
@@ -10,39 +9,40 @@ from typing import Any, ClassVar
 from waferscale.common.errors import WaferscaleError
 
 SCHEMA = 1
-"""Of the JSON that results give. Keys may be added under one number, but never removed or changed."""
-Progress = Callable[[str, float], None]
-"""Is told what is going on, and what part of it is done."""
-
-
-def quietly(task: str, done: float) -> None:
-    """The `Progress` of a caller who wants none."""
+"""The version of the JSON that results give. Keys may be added under one number, but never removed or changed."""
 
 
 class Result:
     """A frozen dataclass whose public fields are its JSON. Fields that start with an underscore are not promised."""
 
     def to_json(self) -> dict[str, Any]:
-        """What the command prints with `--json`. A value that is not finite is None."""
+        """Return what the command prints with `--json`. A value that is not finite is None."""
         return {"schema": SCHEMA, **plain(self)}
 
 
+def _report(module: str) -> Any:
+    """Import a view. This is the one seam through which results call upwards, so that they can show themselves."""
+    return import_module(f"waferscale.report.{module}")
+
+
 class Viewable(Result):
-    """A result that shows itself. These methods are the one place where a lower layer calls on `report`."""
+    """A result that shows itself in a terminal, as a page and in a notebook."""
 
     _VIEW: ClassVar[str]
     """The module whose `render` draws it in a terminal."""
 
+    def _render(self, **how: Any) -> Any:
+        return _report(self._VIEW).render(self, **how)
+
     def __str__(self) -> str:
-        view = import_module(f"waferscale.report.{self._VIEW}").render(self)
-        return str(import_module("waferscale.report.text").as_text(view))
+        return str(_report("text").as_text(self._render()))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one self-contained page."""
-        import_module("waferscale.report.html").write_html(self, path)
+        _report("html").write_html(self, path)
 
     def _repr_html_(self) -> str:
-        return str(import_module("waferscale.report.html").notebook_html(self))
+        return str(_report("html").notebook_html(self))
 
 
 class OnMesh(Viewable):
@@ -50,11 +50,11 @@ class OnMesh(Viewable):
 
     def save_image(self, path: str | os.PathLike[str], colour: str = "stage") -> None:
         """Write the mesh as a .png or .svg, coloured by `stage`, `sram`, `busy` or `links`."""
-        import_module("waferscale.report.image").write_image(self, path, colour)
+        _report("image").write_image(self, path, colour)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the timeline for Perfetto."""
-        import_module("waferscale.report.trace").write_trace(self, path)
+        _report("trace").write_trace(self, path)
 
 
 class DoesNotFit(WaferscaleError):

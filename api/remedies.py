@@ -1,115 +1,138 @@
-"""Changes that make an oversized model fit. Each is offered only after it has been mapped and verified."""
+"""The remedy engine: changes to a `map`, `run` or `plan` that make it fit. Each is tried before it is offered."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from waferscale.api.options import AUTO, Setup, arguments
-from waferscale.api.results import Remedy
+from waferscale.api.options import Options, arguments
+from waferscale.api.options.option import AUTO, is_auto
+from waferscale.api.results import Rectangle, Remedy, Shortfall
 from waferscale.common.errors import InputError
 from waferscale.common.format import format_bytes
 from waferscale.common.limits import MAX_SRAM_BYTES, MAX_WAFERS
-from waferscale.mapper.capacity import largest_batch, longest_context
-from waferscale.mapper.diagnose import Failure, NoFit
-from waferscale.mapper.driver import fewest_wafers, fits
-from waferscale.mapper.lowering.lower import decode_program
 from waferscale.models.quantization.formats import FORMATS
+from waferscale.models.spec import ModelSpec
+from waferscale.planner.service import Shortage
 from waferscale.wafer.hardware.file import load_hardware
 
+if TYPE_CHECKING:
+    from waferscale.mapper.diagnose import Failure
+    from waferscale.mapper.problem import MappingProblem
+
 Change = tuple[str, dict[str, Any]]
+"""A description, and the options that it sets."""
 
-_NARROWER = ("fp16", "int8", "int4")
-_USEFUL_CONTEXT = 16
+USEFUL_CONTEXT = 16
 _MESH_MARGINS = (1.15, 1.5, 3)
-"""Over the cores that bytes alone would need."""
+"""Multiples of the cores that bytes alone would need."""
 
 
-def remedies(setup: Setup, failure: Failure, least_context: int = 1, least_batch: int = 1) -> tuple[Remedy, ...]:
-    """`least_context` and `least_batch` are what the prompts need."""
-    found = _verified(setup, _single_changes(setup, failure, least_context, least_batch))
-    return tuple(found or _verified(setup, _last_resorts(setup)))
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A command that did not fit, and the means to try it again with some options changed."""
+
+    spec: ModelSpec
+    kv_dtype: str
+    options: Options
+    problem: "MappingProblem | None"
+    """It is None on GPUs."""
+    fits: Callable[[dict[str, Any]], bool]
+    """A quick test, for searches."""
+    fewest: Callable[[dict[str, Any]], int | None]
+    """Finds the fewest devices that would do."""
+    verify: Callable[[dict[str, Any]], int | None]
+    """The full test, which returns the number of devices used."""
+    smaller_workloads: Iterable[Change]
 
 
-def _verified(setup: Setup, changes: Iterator[Change]) -> list[Remedy]:
+def shortfall(request: Request, failure: "Failure | Shortage", placed: tuple[Rectangle, ...] = ()) -> Shortfall:
+    """Say why the request does not fit, and what would."""
+    problem = request.problem
+    remedies = _verified(request, _single_changes(request, failure)) or _verified(request, _last_resorts(request))
+    reached = 1 + max((stage.region.wafer for stage in failure.placed), default=0)
+    return Shortfall(
+        reason=failure.reason,
+        subject=failure.subject,
+        message=failure.message,
+        needed_bytes=failure.needed_bytes,
+        available_bytes=failure.available_bytes,
+        remedies=remedies,
+        placed=placed,
+        wafers=(problem.wafers or (reached if failure.reason == "core_budget" else MAX_WAFERS)) if problem else 0,
+        least_wafers=problem.least_wafers if problem else 0,
+    )
+
+
+def _verified(request: Request, changes: Iterable[Change]) -> tuple[Remedy, ...]:
     found = []
     for description, options in changes:
-        with suppress(NoFit, InputError):
-            mapping = setup.changed(**options).mapping()
-            decode_program(mapping, 1, mapping.problem.context)
-            found.append(Remedy(description, tuple(arguments(options)), mapping.wafers))
-    return found
+        with suppress(InputError):
+            if devices := request.verify(options):
+                found.append(Remedy(description, tuple(arguments(options)), devices if request.problem else 0))
+    return tuple(found)
 
 
-def _single_changes(setup: Setup, failure: Failure, least_context: int, least_batch: int) -> Iterator[Change]:
-    problem = setup.problem
-    if problem.wafers and not setup.saved and (wafers := fewest_wafers(problem)):
-        yield f"use {wafers:,} wafers", {"wafers": wafers}
-    yield from _larger_mesh(setup)
-    bits = max(op.matrix_format.bits for op in problem.spec.ops)
-    for dtype in (name for name in _NARROWER if FORMATS[name].bits < bits):
-        if fits(setup.changed(dtype=dtype).problem):
+def _single_changes(request: Request, failure: "Failure | Shortage") -> Iterator[Change]:
+    for devices, change in _fewest_devices(request, {}):
+        yield f"use {devices}", change
+    yield from _larger_mesh(request)
+    bits = max(op.matrix_format.bits for op in request.spec.ops)
+    for dtype in ("fp16", "int8" if request.problem else "fp8", "int4"):
+        if FORMATS[dtype].bits < bits and request.fits({"dtype": dtype}):
             yield f"store the weights as {dtype}", {"dtype": dtype}
             break
-    if problem.kv_dtype != "fp8" and fits(replace(problem, kv_dtype="fp8")):
-        yield "store the cache as fp8", {"kv_dtype": "fp8"}
-    if (context := longest_context(problem, problem.context - 1)) >= max(
-        least_context, min(_USEFUL_CONTEXT, problem.context // 2)
-    ):
-        yield f"shorten the context to {context:,} tokens, the longest that fits", {"context": context}
-    if (batch := largest_batch(problem, problem.batch - 1)) >= least_batch:
-        yield f"hold a batch of {batch:,}, the largest that fits", {"batch": batch}
-    if freed := _constraints(setup):
-        yield "leave the stages to the mapper", freed
+    if request.kv_dtype != "fp8" and request.fits({"kv_dtype": "fp8"}):
+        yield "store the KV cache as fp8", {"kv_dtype": "fp8"}
+    yield from request.smaller_workloads
+    if freed := _constraints(request.options):
+        yield "leave the layout open", freed
     if failure.reason == "core_budget":
-        yield from _larger_cores(setup, failure.needed_bytes, {})
+        yield from _larger_cores(request, failure.needed_bytes, {})
 
 
-def _last_resorts(setup: Setup) -> Iterator[Change]:
-    """When no one change is enough."""
-    freed = _constraints(setup)
-    if freed and (wafers := fewest_wafers(setup.changed(**freed).problem)):
-        yield f"leave the stages to the mapper, on {wafers:,} wafers", {**freed, "wafers": wafers}
-    problem = setup.problem
-    even_share = (
-        problem.needed_bytes // (problem.hardware.cores * (problem.wafers or MAX_WAFERS))
-        + problem.hardware.code_reserve_bytes
-    )
-    yield from _larger_cores(setup, max(even_share, problem.hardware.sram_bytes + 1), freed)
+def _last_resorts(request: Request) -> Iterator[Change]:
+    """Yield combined changes, for when no single one is enough."""
+    if freed := _constraints(request.options):
+        for devices, change in _fewest_devices(request, freed):
+            yield f"leave the layout open, on {devices}", change
+    if problem := request.problem:
+        hardware = problem.hardware
+        even = problem.needed_bytes // (hardware.cores * (problem.wafers or MAX_WAFERS)) + hardware.code_reserve_bytes
+        yield from _larger_cores(request, max(even, hardware.sram_bytes + 1), freed)
 
 
-def _constraints(setup: Setup) -> dict[str, Any]:
-    problem = setup.problem
-    if setup.saved:
-        return {}
-    given = {
-        "region": problem.region,
-        "layers_per_stage": problem.layers_per_stage,
-        "mapper": problem.strategy == "first-fit",
-    }
-    given |= {"microbatch": problem.microbatch > 1, "prefill": problem.product not in (None, "broadcast")}
-    return {key: AUTO for key, value in given.items() if value}
+def _constraints(options: Options) -> dict[str, Any]:
+    """Return the change that frees each option that constrains the layout."""
+    given = {key: options.get(key, AUTO) for key, row in options.rows.items() if row.constrains}
+    freed = {key: AUTO for key, value in given.items() if not is_auto(value) and value != options.rows[key].default}
+    return {} if "mapping" in options else freed
 
 
-def _larger_mesh(setup: Setup) -> Iterator[Change]:
-    """Only one that is no larger than a real wafer."""
-    problem, real = setup.problem, load_hardware("wse3")
+def _fewest_devices(request: Request, also: dict[str, Any]) -> Iterator[Change]:
+    if "mapping" not in request.options and (devices := request.fewest(also)):
+        key = "devices" if "devices" in request.options.rows else "wafers"
+        yield f"{devices:,} {'wafers' if request.problem else 'GPUs'}", {**also, key: devices}
+
+
+def _larger_mesh(request: Request) -> Iterator[Change]:
+    """Yield a mesh that fits, if it is no larger than a real wafer."""
+    if not (problem := request.problem) or "mapping" in request.options:
+        return
+    hardware, real = problem.hardware, load_hardware("wse3")
     growth = max(problem.needed_bytes / problem.wafer_bytes / (problem.wafers or 1), 1)
     for margin in _MESH_MARGINS:
-        width, height = (
-            math.ceil(side * (growth * margin) ** 0.5) for side in (problem.hardware.width, problem.hardware.height)
-        )
-        if setup.saved or width * height > real.cores or max(width, height) > real.height:
+        width, height = (math.ceil(side * (growth * margin) ** 0.5) for side in (hardware.width, hardware.height))
+        if width * height > real.cores or max(width, height) > real.height:
             return
-        if fits(setup.changed(mesh=(width, height)).problem):
+        if request.fits({"mesh": (width, height)}):
             yield f"use a mesh of {width * height:,} cores", {"mesh": (width, height)}
             return
 
 
-def _larger_cores(setup: Setup, least_bytes: int, also: dict[str, Any]) -> Iterator[Change]:
-    size = 1 << (least_bytes - 1).bit_length()
-    for sram_bytes in (size << doublings for doublings in range(8)):
-        if sram_bytes <= MAX_SRAM_BYTES and fits(setup.changed(**also, sram=sram_bytes).problem):
-            yield f"imagine cores of {format_bytes(sram_bytes)}", {**also, "sram": sram_bytes}
+def _larger_cores(request: Request, least_bytes: int, also: dict[str, Any]) -> Iterator[Change]:
+    for power in range((least_bytes - 1).bit_length(), MAX_SRAM_BYTES.bit_length()):
+        if request.fits(change := {**also, "sram": 1 << power}):
+            yield f"imagine cores of {format_bytes(1 << power)}", change
             return

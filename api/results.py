@@ -1,19 +1,22 @@
 """What `map` and `run` return. Each public field is the JSON key of the same name."""
 
+from __future__ import annotations
+
 import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from waferscale.api.options import Setup
 from waferscale.api.records import OnMesh, Viewable
-from waferscale.api.saved import save
-from waferscale.mapper.problem import Mapping
-from waferscale.wafer.analysis.colors import Colors
-from waferscale.wafer.analysis.traffic import Link, Passes, Volume
-from waferscale.wafer.hardware.spec import Hardware
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These bring in NumPy, which a plan for GPUs does without.
+    from waferscale.api.setup import Setup
+    from waferscale.mapper.problem import Mapping
+    from waferscale.runtime.generation import Generated, Verification
+    from waferscale.runtime.host import Host
+    from waferscale.wafer.analysis.colors import Colors
+    from waferscale.wafer.analysis.traffic import Link, Passes, Volume
     from waferscale.wafer.fabric.replay import Replay
+    from waferscale.wafer.hardware.spec import Hardware
 
 
 @dataclass(frozen=True)
@@ -211,7 +214,7 @@ class MapResult(Verdict, OnMesh):
     core: CoreMap | None = None
     program: tuple[StepSummary, ...] | None = field(default=None, repr=False)
     simulation: dict[str, Any] | None = field(default=None, repr=False)
-    _replay: "Replay | None" = field(default=None, repr=False, compare=False)
+    _replay: Replay | None = field(default=None, repr=False, compare=False)
     _setup: Setup = field(repr=False, compare=False)
     _mapping: Mapping = field(repr=False, compare=False)
     _passes: tuple[Passes, ...] = field(repr=False, compare=False)
@@ -219,37 +222,7 @@ class MapResult(Verdict, OnMesh):
 
     def save_mapping(self, path: str | os.PathLike[str]) -> None:
         """Write the mapping as JSON, which the `mapping` option reads."""
-        save(self._setup, self._mapping, path)
-
-
-@dataclass(frozen=True)
-class Generated:
-    prompt: str | None
-    prompt_ids: tuple[int, ...]
-    token_ids: tuple[int, ...]
-    text: str | None
-    stopped_by: str
-    """`end of text`, `tokens` or `context`."""
-
-
-@dataclass(frozen=True)
-class Host:
-    """The emulator's own speed and size, which say nothing about a wafer."""
-
-    decode_tokens_per_s: float
-    prefill_seconds: float
-    load_seconds: float
-    sram_bytes: int
-
-
-@dataclass(frozen=True)
-class Verification:
-    """Against a plain NumPy forward pass in fp32 on the checkpoint's own weights, given the same tokens."""
-
-    max_logit_error: float
-    rms_logit_error: float
-    steps: int
-    same_argmax: int
+        self._setup.save(self._mapping, path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,8 +245,10 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Shortfall:
+    """Why a `map`, a `run` or a `plan` does not fit. On GPUs, each count of wafers is 0."""
+
     reason: str
-    """`total_sram`, `core_budget` or `no_rectangle`."""
+    """`total_sram`, `core_budget`, `no_rectangle` or `gpu_memory`."""
     subject: str
     message: str
     needed_bytes: int

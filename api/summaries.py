@@ -7,8 +7,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from waferscale.api.options import Setup
-from waferscale.api.results import Defects, Prefill, Rectangle, Serving, Settings, Sram, StageSummary, Timing, Traffic
+from waferscale.api.results import (
+    Defects,
+    Prefill,
+    Rectangle,
+    Serving,
+    Settings,
+    Sram,
+    StageSummary,
+    Timing,
+    Traffic,
+)
+from waferscale.api.setup import Setup
 from waferscale.mapper.problem import Mapping
 from waferscale.mapper.schedule import Phase, decode_phase, largest_microbatch
 from waferscale.models.ops import LMHead
@@ -50,7 +60,7 @@ def settings(setup: Setup) -> Settings:
         context=problem.context,
         batch=problem.batch,
         objective=problem.objective,
-        mapper=problem.strategy,
+        mapper=setup.mapper,
     )
 
 

@@ -4,36 +4,27 @@ import math
 import os
 import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import count, islice, product
-from pathlib import Path
-from typing import Any, Unpack
+from itertools import islice, product
+from typing import Any
 
-from waferscale import __version__
-from waferscale.api import sweep_rows
-from waferscale.api.deployments import (
-    Deployment,
-    PlanOptions,
-    load_device,
-    model_word,
-    read_deployment,
-    read_options,
-    share_out,
-)
-from waferscale.api.options import ModelArgument, read_model
-from waferscale.api.planning import point
-from waferscale.api.records import Progress, Result, quietly
-from waferscale.api.sweep_rows import Row
-from waferscale.common.errors import InputError, WaferscaleError
-from waferscale.common.files import check_writable, write_atomic
-from waferscale.common.format import excerpt, plain_text
+from waferscale.api.deployments import load_device, options_by_hardware, read_deployment
+from waferscale.api.options import Options, file_name, options_of
+from waferscale.api.records import Result
+from waferscale.api.setup import ModelArgument, read_model
+from waferscale.common.errors import InputError
+from waferscale.common.files import check_writable
+from waferscale.common.format import excerpt
 from waferscale.common.limits import MAX_SWEEP_POINTS
 from waferscale.common.names import choose
+from waferscale.common.progress import Progress, quietly
 from waferscale.common.units import parse_count
-from waferscale.planner.search import Replicas
-from waferscale.planner.service import Shortage
+from waferscale.planner import sweep_rows
+from waferscale.planner.deployment import Deployment
+from waferscale.planner.sweep import SweepTask, failed_row, fill, plan_point
+from waferscale.planner.sweep_rows import Row
 from waferscale.planner.workers import local_cores, run_all
 
 Axes = str | Sequence[str] | Mapping[str, Sequence[Any]]
@@ -46,7 +37,7 @@ _MOST_JOBS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sweep(Result):
+class SweepResult(Result):
     columns: tuple[str, ...]
     rows: tuple[Row, ...] = field(repr=False)
     """In the grid's order, with the last axis changing fastest."""
@@ -58,15 +49,6 @@ class Sweep(Result):
         return sweep_rows.as_text(self.rows, self.columns, jsonl=False)
 
 
-@dataclass(frozen=True)
-class _Task:
-    """All that a worker needs: it reads no file."""
-
-    point: str
-    deployment: Deployment
-    version: str = __version__
-
-
 def sweep(
     model: ModelArgument | None = None,
     *,
@@ -75,8 +57,8 @@ def sweep(
     jobs: str | int | None = None,
     scheduler: str | None = None,
     on_progress: Progress = quietly,
-    **options: Unpack[PlanOptions],
-) -> Sweep:
+    **options: Any,
+) -> SweepResult:
     """Plan every point of a grid. An axis is `model` or any option. A point that does not fit is a row with a reason.
 
     `out` is a .csv or .jsonl file. Rows reach it as they finish, and those that it already holds are kept.
@@ -84,7 +66,7 @@ def sweep(
     """
     axes, fixed = (
         _read_axes(vary),
-        {"hw": "wse3", **read_options(options)} | ({} if model is None else {"model": model}),
+        {"hw": "wse3", **Options("sweep", options)} | ({} if model is None else {"model": model}),
     )
     if "model" not in fixed | axes:
         raise InputError("Name a MODEL, or vary it: --vary model=llama-3.1-8b,llama-3.1-70b.")
@@ -92,8 +74,8 @@ def sweep(
         raise InputError("--jobs is for this machine; a --scheduler's cluster has its own workers.")
     workers = local_cores() if jobs is None else parse_count(jobs, "--jobs", most=_MOST_JOBS)
     path = None if out is None else os.path.expanduser(out)
-    jsonl = path is not None and sweep_rows.is_jsonl(path)
     if path is not None:
+        sweep_rows.is_jsonl(path)
         check_writable(path)
 
     hardware = [os.fspath(hw) for hw in axes.get("hw", [fixed["hw"]])]
@@ -107,28 +89,11 @@ def sweep(
         whole = {**row, **{key: _cell(grid[row["point"]][key]) for key in extra}}
         return {name: whole[name] for name in names}
 
-    rows = {} if path is None else sweep_rows.read_rows(path)
-    if strangers := rows.keys() - grid.keys():
-        raise InputError(
-            f"{plain_text(str(path))} holds {len(strangers):,} rows of another sweep, with other options, models or "
-            "hardware. A grid may grow but not otherwise change: choose another --out, or delete the file."
-        )
-    rows, resumed = {name: shown(row) for name, row in rows.items()}, len(rows)
-    if todo := [name for name in grid if name not in rows]:
-        if path is not None:
-            warnings += _start(path, sweep_rows.as_text(rows.values(), names, jsonl))
-        with closing(_work([(name, grid[name]) for name in todo], hardware, workers, scheduler)) as finished:
-            for row in map(shown, finished):
-                rows[row["point"]] = row
-                if path is not None:
-                    with open(path, "a", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                        file.write(sweep_rows.as_text([row], names, jsonl, header=False))
-                on_progress(f"Sweeping {len(grid):,} points", len(rows) / len(grid))
-        if path is not None:
-            write_atomic(path, sweep_rows.as_text((rows[name] for name in grid), names, jsonl))
-    return Sweep(
-        columns=tuple(names), rows=tuple(rows[name] for name in grid), resumed=resumed, warnings=tuple(warnings)
-    )
+    def work(todo: Sequence[str]) -> Generator[Row, None, None]:
+        return _work([(name, grid[name]) for name in todo], hardware, workers, scheduler)
+
+    rows, resumed, rewritten = fill(list(grid), names, path, shown, work, on_progress)
+    return SweepResult(columns=tuple(names), rows=rows, resumed=resumed, warnings=(*warnings, *rewritten))
 
 
 def _read_axes(vary: Axes) -> dict[str, list[Any]]:
@@ -137,7 +102,7 @@ def _read_axes(vary: Axes) -> dict[str, list[Any]]:
         if "=" not in text:
             raise InputError(f"--vary {excerpt(text)}: write an option and its values, such as context=1k,2k.")
         pairs.append((text.partition("=")[0], text.partition("=")[2]))
-    known = ("model", *(key for key in PlanOptions.__annotations__ if key != "mapping"), *_ALIASES)
+    known = ("model", *(key for key in options_of("sweep") if key in options_of("plan")), *_ALIASES)
     axes: dict[str, list[Any]] = {}
     for typed, given in pairs:
         key = choose(typed, dict.fromkeys(known), "--vary")
@@ -164,7 +129,7 @@ def _at(fixed: Mapping[str, Any], varied: Mapping[str, Any]) -> dict[str, Any]:
 
 def _deployment(options: Mapping[str, Any], hardware: Sequence[str]) -> Deployment:
     """Options that are for the grid's other hardware are left out."""
-    own = share_out(options, hardware)[hardware.index(os.fspath(options["hw"]))]
+    own = options_by_hardware(options, hardware)[hardware.index(os.fspath(options["hw"]))]
     return read_deployment(own.pop("model"), own)
 
 
@@ -199,7 +164,7 @@ def _names(points: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 
     def config(model: ModelArgument) -> str:
         if str(model) not in configs:
-            configs[str(model)] = sweep_rows.digest("", read_model(model, None, None).config)
+            configs[str(model)] = sweep_rows.digest("", read_model(model, {}).config)
         return configs[str(model)]
 
     @cache
@@ -215,62 +180,21 @@ def _cell(value: Any) -> str:
     return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
-def _start(path: str, text: str) -> list[str]:
-    """Begin the file with the rows that are kept. If it held anything more than a torn last row, save a copy."""
-    warnings = []
-    with suppress(FileNotFoundError):
-        old = Path(path).read_bytes()
-        if old[: old.rfind(b"\n") + 1] not in (b"", text.encode(errors="backslashreplace")):
-            copy = next(name for n in count() if not os.path.lexists(name := f"{path}.{n or ''}bak"))
-            write_atomic(copy, old)
-            warnings.append(f"{path} is rewritten in the sweep's own layout. What it held is now in {copy}.")
-    write_atomic(path, text)
-    return warnings
-
-
 def _work(
     points: Sequence[tuple[str, Mapping[str, Any]]], hardware: Sequence[str], jobs: int, scheduler: str | None
 ) -> Generator[Row, None, None]:
     refused = []
 
-    def tasks() -> Iterator[_Task]:
+    def tasks() -> Iterator[SweepTask]:
         for name, options in points:
             try:
-                yield _Task(name, _deployment(options, hardware))
+                yield SweepTask(name, _deployment(options, hardware))
             except InputError as error:
-                asked: Row = {"model": model_word(options["model"]), "hardware": os.fspath(options["hw"])}
+                asked: Row = {"model": file_name(options["model"]), "hardware": os.fspath(options["hw"])}
                 for key in ("context", "prompt_len", "output_len", "users"):
                     with suppress(KeyError, InputError):
                         asked[key] = parse_count(options[_ALIASES.get(key, key)], key)
-                refused.append(_row(name, asked, "bad_options", error))
+                refused.append(failed_row(name, asked, "bad_options", error))
 
-    yield from run_all(_answer, tasks(), min(jobs, len(points)), scheduler)
+    yield from run_all(plan_point, tasks(), min(jobs, len(points)), scheduler)
     yield from refused
-
-
-def _answer(task: _Task) -> Row:
-    if task.version != __version__:
-        raise WaferscaleError(f"A worker has waferscale {__version__}, and this is {task.version}. Install the same.")
-    deployment = task.deployment
-    asked = {
-        **vars(deployment.workload),
-        "model": deployment.spec.name,
-        "hardware": deployment.hardware,
-        "devices": deployment.devices,
-    }
-    asked |= {"dtype": deployment.spec.dtype, "kv_dtype": deployment.kv_dtype}
-    if deployment.setup:
-        wafer = deployment.setup.problem.hardware
-        asked |= {"mesh": f"{wafer.width}x{wafer.height}", "sram_bytes": wafer.sram_bytes}
-    try:
-        service = deployment.platform.serve(deployment.workload, deployment.devices)
-    except Shortage as shortage:
-        return _row(task.point, asked, shortage.reason, shortage)
-    except InputError as error:
-        return _row(task.point, asked, "bad_options", error)
-    return sweep_rows.sealed({**asked, **vars(point(deployment, Replicas(service, 1))), "fits": True}, task.point)
-
-
-def _row(name: str, asked: Mapping[str, Any], reason: str, error: Exception) -> Row:
-    message = plain_text(" ".join(str(error).split()))
-    return sweep_rows.sealed({**asked, "fits": False, "reason": reason, "message": message}, name)

@@ -6,16 +6,17 @@ from functools import partial
 from statistics import mean
 
 from waferscale.api.mapping import map_model
-from waferscale.api.records import Progress, Result, quietly
+from waferscale.api.records import Result
 from waferscale.common.files import PathLike
 from waferscale.common.names import choose
+from waferscale.common.progress import Progress, quietly
 from waferscale.planner import published
 from waferscale.planner.gpu import measured
 from waferscale.wafer.hardware.file import load_hardware
 
 
 @dataclass(frozen=True)
-class Point:
+class Prediction:
     """`predicted` is modelled, or simulated for the fabric, and `published` is quoted from `source`."""
 
     case: str
@@ -45,7 +46,7 @@ class Suite:
     name: str
     title: str
     method: str
-    points: tuple[Point, ...]
+    points: tuple[Prediction, ...]
     fitted: Errors | None
     held_out: Errors | None
 
@@ -62,7 +63,7 @@ def validate(suites: str | Sequence[str] | None = None, *, on_progress: Progress
     asked = [suites] if isinstance(suites, str) else suites or SUITES
     names = dict.fromkeys(choose(name, SUITES, "suite") for name in asked)
     tasks = [(name, task) for name in names for task in _SUITES[name][2]]
-    points: dict[str, list[Point]] = {name: [] for name in names}
+    points: dict[str, list[Prediction]] = {name: [] for name in names}
     for done, (name, task) in enumerate(tasks):
         on_progress(f"Validating {name}", done / len(tasks))
         points[name].append(task())
@@ -71,7 +72,7 @@ def validate(suites: str | Sequence[str] | None = None, *, on_progress: Progress
     return Validation(tuple(_suite(name, found) for name, found in points.items()), constants)
 
 
-def layer_point(run: published.LayerRun, hw: PathLike = "wse2") -> Point:
+def layer_point(run: published.LayerRun, hw: PathLike = "wse2") -> Prediction:
     """Through the ordinary mapper and cycle model, told only the paper's region and schedule."""
     timing = map_model(
         run.config,
@@ -88,7 +89,7 @@ def layer_point(run: published.LayerRun, hw: PathLike = "wse2") -> Point:
     return _point(case, "cycles a layer", timing.cycles_per_layer, run.cycles_per_layer, published.WAFERLLM, run.fitted)
 
 
-def _service_point(run: published.ServiceSpeed) -> Point:
+def _service_point(run: published.ServiceSpeed) -> Prediction:
     mapped = partial(
         map_model, run.model, hw=run.hardware, dtype="fp16", wafers=run.wafers, context=published.SERVICE_CONTEXT
     )
@@ -97,7 +98,7 @@ def _service_point(run: published.ServiceSpeed) -> Point:
     return _point(case, "tokens/s", by_layer, run.tokens_per_s, published.LAUNCH, best=best)
 
 
-def _fabric_point(run: published.NetworkRun) -> Point:
+def _fabric_point(run: published.NetworkRun) -> Prediction:
     from waferscale.api.fabric import simulate_pattern  # Only this suite needs Numba.
 
     load = simulate_pattern(run.pattern, run.rate, mesh="8x8", hop_cycles=3, queue=8)
@@ -106,18 +107,18 @@ def _fabric_point(run: published.NetworkRun) -> Point:
     return _point(f"{run.pattern} at {run.rate:g}", unit, figure, run.figure, published.BOOKSIM)
 
 
-def _gpu_point(run: measured.Measurement) -> Point:
+def _gpu_point(run: measured.Measurement) -> Prediction:
     case = f"{run.model} {run.dtype}, {run.devices} x {run.gpu}, batch {run.users}, {run.prompt_len}+{run.output_len}"
     return _point(case, run.quantity, measured.predict_ms(run), run.measured_ms, run.source, run.fitted)
 
 
 def _point(
     case: str, unit: str, predicted: float, quoted: float, source: str, fitted: bool = False, best: float | None = None
-) -> Point:
-    return Point(case, unit, predicted, quoted, predicted / quoted - 1, fitted, source, best)
+) -> Prediction:
+    return Prediction(case, unit, predicted, quoted, predicted / quoted - 1, fitted, source, best)
 
 
-def _suite(name: str, points: Sequence[Point]) -> Suite:
+def _suite(name: str, points: Sequence[Prediction]) -> Suite:
     def errors(fitted: bool) -> Errors | None:
         sizes = [abs(point.error) for point in points if point.fitted == fitted]
         return Errors(len(sizes), mean(sizes), max(sizes)) if sizes else None
@@ -126,7 +127,7 @@ def _suite(name: str, points: Sequence[Point]) -> Suite:
     return Suite(name, title, method, tuple(points), errors(fitted=True), errors(fitted=False))
 
 
-_SUITES: dict[str, tuple[str, str, list[Callable[[], Point]]]] = {
+_SUITES: dict[str, tuple[str, str, list[Callable[[], Prediction]]]] = {
     "layers": (
         "One layer on a WSE-2",
         "Context 4,096, one head, --schedule waferllm. The paper's tokens/s become cycles at its own 1.1 GHz.",

@@ -18,7 +18,7 @@ import emulation_rivals as rivals
 import numba
 
 import waferscale
-from waferscale.api.results import Host
+from waferscale.runtime.host import Host
 
 MODELS = {"GPT-2": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 GPT2, SMOLLM2 = MODELS.values()

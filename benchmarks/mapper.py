@@ -12,7 +12,7 @@ import tempfile
 import time
 from dataclasses import replace
 
-from waferscale.api.options import resolve
+from waferscale.api.setup import resolve
 from waferscale.mapper.driver import fewest_wafers, map_problem
 from waferscale.mapper.lowering.lower import decode_program
 from waferscale.mapper.problem import OBJECTIVES, MappingProblem

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from waferscale.commands import options, planning
-from waferscale.commands.output import Status, print_json, print_view, warn
+from waferscale.commands import options
+from waferscale.commands.output import Status, show, warn
 from waferscale.common.files import check_writable
 
 _EXAMPLES = """\b
@@ -20,15 +20,9 @@ Examples:
 @click.command("compare", epilog=_EXAMPLES, short_help="Plot speed against cost, on wafers and on GPUs.")
 @options.model_argument()
 @click.argument("wafer_model", required=False)
-@click.option("--hw", multiple=True, metavar="NAME|FILE", help="Repeatable, or a list. Default: wse3 and h100.")
-@click.option("--wafers", metavar="N", help="Fix the number of wafers. Default: the fewest for each batch.")
-@click.option("--devices", metavar="N", help="Fix the number of GPUs. Default: several are tried.")
-@click.option("--batch", metavar="N", help="Users on the GPUs that the speed-up starts from. Default: 128.")
-@click.option("--speedup", metavar="RATIO", help="The speed-up to put a price on. Default: 2.5.")
-@planning.lengths
+@options.table("compare")
 @options.html
 @options.as_json
-@planning.serving
 def command(model: str, wafer_model: str | None, html: str | None, as_json: bool, **given: Any) -> None:
     """Show what speed for each user costs as the batch varies: MODEL on GPUs, and on wafers.
 
@@ -43,9 +37,4 @@ def command(model: str, wafer_model: str | None, html: str | None, as_json: bool
     warn(result.warnings)
     if html is not None:
         result.save_html(html)
-    if as_json:
-        print_json(result.to_json())
-    else:
-        from waferscale.report.compare import render
-
-        print_view(render(result))
+    show(result, as_json)

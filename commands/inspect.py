@@ -15,10 +15,9 @@ Examples:
 """
 
 
-@click.command("inspect", epilog=_EXAMPLES, short_help="Count a model's parameters, weight bytes and cache.")
+@click.command("inspect", epilog=_EXAMPLES, short_help="Count a model's parameters, weight bytes and KV cache.")
 @options.model_argument()
-@options.model
-@options.workload
+@options.table("inspect")
 @options.as_json
 def command(model: str, as_json: bool, **given: Any) -> None:
     """Count MODEL's parameters, weight bytes and KV cache, from its config alone.

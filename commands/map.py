@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from waferscale.commands import options
-from waferscale.commands.verdict import deliver
+from waferscale.commands.mapped import deliver
 
 _EXAMPLES = """\b
 Examples:
@@ -19,13 +19,8 @@ Examples:
 
 @click.command("map", epilog=_EXAMPLES, short_help="Place a model and analyse it, from its config alone.")
 @options.model_argument(required=False)
-@options.mapping
-@click.option("--phase", metavar="NAME", help="decode (the default): one step. prefill: a prompt of --context tokens.")
-@click.option("--position", metavar="P", help="Tokens cached before the decode step. Default: the context less one.")
-@click.option(
-    "--simulate", is_flag=True, help="Replay the communication wavelet by wavelet, beside the model's figure."
-)
-@options.views
+@options.table("map")
+@options.outputs
 def command(**given: Any) -> None:
     """Place MODEL on the mesh, and report its SRAM, traffic and timing. No weights are read.
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.progress import Progress, TaskID
 
+    from waferscale.api.records import Viewable
+
 DOES_NOT_FIT = 3
 _QUIET_SECONDS = 10
 
@@ -33,13 +35,23 @@ def print_view(view: RenderableType) -> None:
         click.echo(as_text(view))
 
 
+def show(result: Viewable, as_json: bool, **how: Any) -> None:
+    """Print a result, and exit with status 3 if it says that the model does not fit."""
+    if as_json:
+        print_json(result.to_json())
+    else:
+        print_view(result._render(**how))
+    if not getattr(result, "fits", True):
+        raise click.exceptions.Exit(DOES_NOT_FIT)
+
+
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
         click.echo(f"Warning: {plain_text(warning)}", err=True)
 
 
 class Status:
-    """Takes (task, part done). A terminal gets a bar that goes away; a log gets a line every few seconds."""
+    """A progress callback. A terminal gets a bar that goes away; a log gets a line every few seconds."""
 
     def __init__(self) -> None:
         self._bar: tuple[Progress, TaskID] | None = None

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from waferscale.commands import options, planning
-from waferscale.commands.output import DOES_NOT_FIT, Status, print_json, print_view, warn
+from waferscale.commands import options
+from waferscale.commands.output import Status, show, warn
 from waferscale.common.errors import InputError
 
 _EXAMPLES = """\b
@@ -20,17 +20,10 @@ Examples:
 
 @click.command("plan", epilog=_EXAMPLES, short_help="Count the wafers or GPUs that a workload needs, and its cost.")
 @options.model_argument(required=False)
-@planning.one_set_up
-@click.option("--replicas", metavar="N", help="Copies of the model that share the users out. Default: 1.")
-@click.option(
-    "--min-speed",
-    metavar="TOKENS/S",
-    help="Find the cheapest set-up that gives each user this. --hw may be a list; by default wse3 and four GPUs.",
-)
+@options.table("plan")
 @click.option("--largest", is_flag=True, help="With no MODEL: list the largest models that fit, at each type.")
 @click.option("--explain", is_flag=True, help="Print each formula with its numbers.")
 @options.as_json
-@planning.serving
 def command(model: str | None, largest: bool, explain: bool, as_json: bool, **given: Any) -> None:
     """Serve MODEL to --batch users: the devices that it takes, its speed, power and cost, and what limits it.
 
@@ -51,26 +44,14 @@ def command(model: str | None, largest: bool, explain: bool, as_json: bool, **gi
     except DoesNotFit as error:
         result = error.result
     warn(result.warnings)
-    _show(result, explain, as_json)
-    if not result.fits:
-        raise click.exceptions.Exit(DOES_NOT_FIT)
+    show(result, as_json, explain=explain)
 
 
 def _largest(model: str | None, explain: bool, as_json: bool, given: dict[str, Any]) -> None:
     from waferscale.api.largest import largest_models
 
-    stray = {"MODEL": model, "--explain": explain, "--replicas": given.pop("replicas")}
-    for name in (name for name, value in {**stray, "--min-speed": given.pop("min_speed")}.items() if value):
-        raise InputError(f"--largest takes no {name}.")
+    if model or explain:
+        raise InputError(f"--largest takes no {'MODEL' if model else '--explain'}.")
     with Status() as status:
         result = largest_models(on_progress=status, **given)
-    _show(result, explain, as_json)
-
-
-def _show(result: Any, explain: bool, as_json: bool) -> None:
-    if as_json:
-        print_json(result.to_json())
-    else:
-        from waferscale.report.plan import render
-
-        print_view(render(result, explain))
+    show(result, as_json)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from waferscale.commands import options
+from waferscale.commands.mapped import deliver
 from waferscale.commands.output import Status
-from waferscale.commands.verdict import deliver
 from waferscale.common.format import plain_text
 
 if TYPE_CHECKING:
@@ -26,20 +26,8 @@ Examples:
 
 @click.command("run", epilog=_EXAMPLES, short_help="Generate text on the emulated mesh.")
 @options.model_argument(required=False)
-@click.option("--prompt", multiple=True, metavar="TEXT", help="The text to continue; repeat it for a batch.")
-@click.option("--prompt-file", multiple=True, metavar="FILE", help="A prompt in a text file; repeatable.")
-@click.option("--prompt-ids", multiple=True, metavar="1,2,...", help="A prompt as token ids; repeatable.")
-@click.option("--chat", is_flag=True, help="Put each prompt in the checkpoint's chat template.")
-@click.option("--tokens", metavar="N", help="The most tokens to generate. Default: 32; 120 for the built-in model.")
-@click.option("--ignore-eos", is_flag=True, help="Go on past the end of the text.")
-@click.option("--temperature", metavar="T", help="Sample at this temperature. Default: 0, the likeliest token.")
-@click.option("--top-p", metavar="P", help="Sample among the likeliest tokens that make up this share.")
-@click.option("--random-weights", is_flag=True, help="Use seeded random weights, and download none.")
-@click.option("--verify", is_flag=True, help="Compare the logits with a plain NumPy forward pass.")
-@click.option("--wipe-core", metavar="X,Y[,WAFER]", help="Zero one core's SRAM after the weights are loaded.")
-@click.option("--spill", metavar="DIR", help="Back the emulated SRAM with a temporary file in this folder.")
-@options.mapping
-@options.views
+@options.table("run")
+@options.outputs
 def command(as_json: bool, **given: Any) -> None:
     """Load MODEL into the cores' SRAM and generate there. With no MODEL: a built-in toy on an 8x8 mesh, offline.
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from waferscale.commands import options, planning
+from waferscale.commands import options
 from waferscale.commands.output import Status, print_json, warn
 from waferscale.common.format import plain_text
 
@@ -19,13 +19,8 @@ Examples:
 
 @click.command("sweep", epilog=_EXAMPLES, short_help="Plan every point of a grid, into CSV or JSON Lines.")
 @options.model_argument(required=False)
-@click.option("--vary", multiple=True, metavar="OPTION=A,B", help="An axis: model, or any option here. Repeatable.")
-@click.option("--out", "-o", metavar="FILE", help="A .csv or .jsonl file, resumed if it exists. Default: print CSV.")
-@click.option("--jobs", metavar="N", help="Processes on this machine. Default: one a core.")
-@click.option("--scheduler", metavar="ADDRESS", help="Use this Dask cluster.")
-@planning.one_set_up
+@options.table("sweep")
 @options.as_json
-@planning.serving
 def command(model: str | None, as_json: bool, **given: Any) -> None:
     """Plan MODEL at every point of a grid. A point that does not fit is a row with its reason.
 
@@ -41,5 +36,5 @@ def command(model: str | None, as_json: bool, **given: Any) -> None:
     elif given["out"] is None:
         click.echo(result.to_csv(), nl=False)
     else:
-        fit, kept = sum(row["fits"] for row in result.rows), f", {result.resumed:,} resumed" * bool(result.resumed)
+        fit, kept = sum(row["fits"] for row in result.rows), f", {result.resumed:,} resumed" if result.resumed else ""
         click.echo(plain_text(f"{given['out']}: {fit:,} of {len(result.rows):,} points fit{kept}."))

@@ -68,4 +68,4 @@ def _shortage(plan: GpuPlan) -> Shortage:
         f"({size(held.cache_bytes)}) and the runtime ({size(held.reserve_bytes)}), and {plan.gpu.name} has "
         f"{size(held.capacity_bytes)}."
     )
-    return Shortage("gpu_memory", message, held.needed_bytes, held.capacity_bytes)
+    return Shortage("gpu_memory", plan.gpu.name, held.needed_bytes, held.capacity_bytes, message)

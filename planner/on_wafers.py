@@ -121,8 +121,7 @@ def _mapped(problem: MappingProblem) -> Mapping:
     try:
         return map_problem(problem)
     except NoFit as error:
-        found = error.failure
-        raise Shortage(found.reason, found.message, found.needed_bytes, found.available_bytes) from None
+        raise Shortage(**vars(error.failure)) from None
 
 
 def _memory(decode: Phase, wafers: int) -> Memory:

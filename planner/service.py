@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from waferscale.common.errors import WaferscaleError
 from waferscale.planner.explain import Formula
@@ -78,12 +78,19 @@ class Service:
         return self.speed.total_tokens_per_s / self.paid_devices
 
 
+@dataclass
 class Shortage(WaferscaleError):
-    """The workload does not fit the devices."""
+    """The workload does not fit the devices. The fields are those of the mapper's `Failure`."""
 
-    def __init__(self, reason: str, message: str, needed_bytes: int, available_bytes: int) -> None:
-        super().__init__(message)
-        self.reason, self.needed_bytes, self.available_bytes = reason, needed_bytes, available_bytes
+    reason: str
+    subject: str
+    needed_bytes: int
+    available_bytes: int
+    message: str
+    placed: tuple[Any, ...] = ()
+
+    def __str__(self) -> str:
+        return self.message
 
 
 class Platform(Protocol):

@@ -40,8 +40,7 @@ class Speculating:
         try:
             small = self.draft.serve(workload, None)
         except Shortage as error:
-            message = f"The draft model does not fit. {error}"
-            raise Shortage(error.reason, message, error.needed_bytes, error.available_bytes) from None
+            raise replace(error, message=f"The draft model does not fit. {error}") from None
         drafting_s, verify_s = self.length * small.speed.step_s, large.verify_s(self.length + 1)
         speed = replace(
             large.speed,

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import TypeVar
 
 from waferscale.common.errors import InputError, WaferscaleError
+from waferscale.common.flags import flag
 from waferscale.common.format import excerpt
 
 _Task = TypeVar("_Task")
@@ -39,7 +40,7 @@ def run_all(
                 done, running = wait(running, return_when=FIRST_COMPLETED)
                 yield from (future.result() for future in done)
         except BrokenExecutor:
-            raise WaferscaleError("A worker died, perhaps for want of memory. Try fewer --jobs.") from None
+            raise WaferscaleError(f"A worker died, perhaps for want of memory. Try fewer {flag('jobs')}.") from None
 
 
 @contextmanager
@@ -66,16 +67,16 @@ def _follow_the_parent() -> None:
 @contextmanager
 def _cluster(address: str) -> Iterator[Executor]:
     if not address.strip():  # Dask would go and look for a cluster of its own choosing.
-        raise InputError("--scheduler is empty: give the address of a Dask scheduler.")
+        raise InputError(f"{flag('scheduler')} is empty: give the address of a Dask scheduler.")
     try:
         from distributed import Client
     except ImportError:
-        raise InputError("--scheduler needs Dask: pip install distributed.") from None
+        raise InputError(f"{flag('scheduler')} needs Dask: pip install distributed.") from None
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, ValueError):
         raise InputError(
-            f"--scheduler: no Dask scheduler answers at {excerpt(address)}. Give its address, such as "
+            f"{flag('scheduler')}: no Dask scheduler answers at {excerpt(address)}. Give its address, such as "
             "tcp://127.0.0.1:8786, or leave the option out to use this machine."
         ) from None
     with client:

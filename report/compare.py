@@ -6,9 +6,10 @@ from itertools import cycle
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from waferscale.api.comparing import Comparison, Curve, Premium
-from waferscale.api.planning import Point
+from waferscale.api.comparing import Comparison
 from waferscale.common.format import counted, plain_text
+from waferscale.planner.deployment import Point
+from waferscale.planner.frontier import Curve, Premium
 from waferscale.report.figures import PointTable, assumed, devices, dollars
 from waferscale.report.plot import Series, log_plot
 from waferscale.report.text import number, rows

@@ -8,9 +8,9 @@ from rich.console import Console, ConsoleOptions
 from rich.table import Table
 from rich.text import Text
 
-from waferscale.api.planning import Point
-from waferscale.api.pricing import Assumption
 from waferscale.common.format import counted, format_seconds, plain_text
+from waferscale.planner.deployment import Point
+from waferscale.planner.pricing import Assumption
 from waferscale.report.text import number
 
 _ROOM_FOR_LIMITS = 96

@@ -8,8 +8,9 @@ from rich.text import Text
 
 from waferscale.api.largest import LargestModels
 from waferscale.api.plan_failure import PlanFailure
-from waferscale.api.planning import Plan, Target
+from waferscale.api.planning import Plan
 from waferscale.common.format import counted, format_bytes, format_count, format_seconds, plain_text
+from waferscale.planner.deployment import Target
 from waferscale.report.figures import PointTable, add_row, assumption_table, devices, dollars, table
 from waferscale.report.text import number, remedy_list, rows
 

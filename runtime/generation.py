@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from waferscale.api.records import Progress
-from waferscale.api.results import Generated, Verification
 from waferscale.common.errors import InputError
+from waferscale.common.flags import flag
+from waferscale.common.progress import Progress
 from waferscale.common.units import parse_number
 from waferscale.mapper.schedule import Phase
 from waferscale.models import reference
@@ -26,6 +26,26 @@ if TYPE_CHECKING:
     from waferscale.wafer.executor import Machine
 
 Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Generated:
+    prompt: str | None
+    prompt_ids: tuple[int, ...]
+    token_ids: tuple[int, ...]
+    text: str | None
+    stopped_by: str
+    """`end of text`, `tokens` or `context`."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Against a plain NumPy forward pass in fp32 on the checkpoint's own weights, given the same tokens."""
+
+    max_logit_error: float
+    rms_logit_error: float
+    steps: int
+    same_argmax: int
 
 
 @dataclass
@@ -44,10 +64,12 @@ class SequenceState:
 
 def sampler(temperature: str | float | None, top_p: str | float | None, seed: int) -> Callable[[Logits], int] | None:
     """None when greedy, which the mesh decides by itself. Sampling reads the logits out."""
-    heat = parse_number(temperature if temperature is not None else float(top_p is not None), "--temperature")
-    mass = parse_number(1.0 if top_p is None else top_p, "--top-p", most=1.0)
+    heat = parse_number(temperature if temperature is not None else float(top_p is not None), flag("temperature"))
+    mass = parse_number(1.0 if top_p is None else top_p, flag("top_p"), most=1.0)
     if not mass:
-        raise InputError("--top-p must be above 0. For the likeliest token alone, use --temperature 0.")
+        raise InputError(
+            f"{flag('top_p')} must be above 0. For the likeliest token alone, use {flag('temperature')} 0."
+        )
     rng = np.random.default_rng(seed)
     return (lambda logits: sample(logits, heat, mass, rng)) if heat else None
 

@@ -4,9 +4,11 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from waferscale.common.errors import InputError
+from waferscale.common.flags import flag
 from waferscale.common.format import format_bytes
 
 _OWN_BYTES = 400_000_000
@@ -18,10 +20,20 @@ _CGROUP_FILES = {
 """For versions 2 and 1, by the controller's folder: the limit, the use, and the part of it that can be dropped."""
 
 
+@dataclass(frozen=True)
+class Host:
+    """The emulator's own speed and size, which say nothing about a wafer."""
+
+    decode_tokens_per_s: float
+    prefill_seconds: float
+    load_seconds: float
+    sram_bytes: int
+
+
 def check_memory(sram_bytes: int, spilled: bool = False, root: Path = Path("/")) -> None:
     """Refuse a run before it allocates. `root` is where the system's `proc` and `sys` are."""
     own = f"and the emulator about {_size(_OWN_BYTES)} more"
-    smaller = "--objective cores for a smaller mapping, or `map` to analyse it without executing."
+    smaller = f"{flag('objective')} cores for a smaller mapping, or `map` to analyse it without executing."
     addresses = _address_space_bytes(root)
     if addresses is not None and sram_bytes + _OWN_BYTES > addresses:
         raise InputError(
@@ -32,7 +44,7 @@ def check_memory(sram_bytes: int, spilled: bool = False, root: Path = Path("/"))
     if limits and not spilled and sram_bytes + _OWN_BYTES > min(limits):
         raise InputError(
             f"The emulated SRAM needs {_size(sram_bytes)} of this machine's memory {own}, but {_size(min(limits))} is "
-            f"available. Use --spill DIR to back it with a file, {smaller}"
+            f"available. Use {flag('spill')} DIR to back it with a file, {smaller}"
         )
 
 

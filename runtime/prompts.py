@@ -7,6 +7,7 @@ from typing import Any
 
 from waferscale.common.errors import InputError
 from waferscale.common.files import read_text
+from waferscale.common.flags import flag
 from waferscale.common.units import parse_ids
 from waferscale.models.checkpoint.tokenizer import Tokenizer
 
@@ -27,21 +28,25 @@ def gather(prompt: Any, prompt_file: Any, prompt_ids: Any) -> list[str | tuple[i
         *_each(prompt),
         # Editors end a file with a newline that its writer did not mean as part of the prompt.
         *(read_text(path).removesuffix("\n") for path in _each(prompt_file)),
-        *(parse_ids(each if isinstance(each, str) else ",".join(map(str, each)), "--prompt-ids") for each in ids),
+        *(parse_ids(each if isinstance(each, str) else ",".join(map(str, each)), flag("prompt_ids")) for each in ids),
     ]
 
 
 def encode(typed: Sequence[str | tuple[int, ...]], tokenizer: Tokenizer | None, chat: bool, vocab: int) -> list[Prompt]:
     if chat and not all(isinstance(each, str) for each in typed):
-        raise InputError("--chat wraps a text in the chat template, so it cannot be used with --prompt-ids.")
+        raise InputError(
+            f"{flag('chat')} wraps a text in the chat template, so it cannot be used with {flag('prompt_ids')}."
+        )
     prompts = []
     for each in typed or [DEFAULT_PROMPT if tokenizer else (0,)]:
         if not isinstance(each, str):
             prompts.append(Prompt(None, each))
         elif tokenizer is None:
-            raise InputError("This model has no tokenizer.json, so it cannot read a text. Pass --prompt-ids instead.")
+            raise InputError(
+                f"This model has no tokenizer.json, so it cannot read a text. Pass {flag('prompt_ids')} instead."
+            )
         elif not each or not (ids := tokenizer.chat(each) if chat else tokenizer.encode(each)):
-            raise InputError("The prompt is empty. Give --prompt some text to continue.")
+            raise InputError(f"The prompt is empty. Give {flag('prompt')} some text to continue.")
         else:
             prompts.append(Prompt(each, tuple(ids)))
         if (highest := max(prompts[-1].ids)) >= vocab:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from waferscale.api.comparing import Curve
-from waferscale.api.planning import Point
+from waferscale.planner.deployment import Point
+from waferscale.planner.frontier import Curve
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 76, 930, 20, 540
 _PADDING = 1.35

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from waferscale.api.inspection import Inspection, inspect
     from waferscale.api.largest import largest_models
     from waferscale.api.listing import list_builtins
-    from waferscale.api.mapping import map_model
+    from waferscale.api.mapping import map_model, operator_graph
     from waferscale.api.mesh import Mesh
     from waferscale.api.mesh_results import MeshResult
     from waferscale.api.planning import Plan, plan
@@ -32,7 +32,7 @@ _MODULES = {
     "api.inspection": ("Inspection", "inspect"),
     "api.largest": ("largest_models",),
     "api.listing": ("list_builtins",),
-    "api.mapping": ("map_model",),
+    "api.mapping": ("map_model", "operator_graph"),
     "api.mesh": ("Mesh",),
     "api.mesh_results": ("MeshResult",),
     "api.planning": ("Plan", "plan"),
@@ -61,6 +61,7 @@ __all__ = [
     "largest_models",
     "list_builtins",
     "map_model",
+    "operator_graph",
     "plan",
     "run",
     "simulate_collective",

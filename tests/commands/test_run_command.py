@@ -1,7 +1,7 @@
 import pytest
 from command_line import ask, call, refused
 
-from waferscale.api import running
+from waferscale.models.checkpoint import hub
 
 TOY = ("run", "toy", "--hw", "teach", "--tokens", 8)
 
@@ -93,8 +93,8 @@ def test_random_weights_execute_a_config_with_routing_and_mxfp4():
 
 
 def test_a_model_that_does_not_fit_fails_before_any_download(monkeypatch):
-    monkeypatch.setattr(running.hub, "fetch_checkpoint", lambda repo: pytest.fail("weights were fetched"))
-    monkeypatch.setattr(running.hub, "fetch_tokenizer", lambda repo: pytest.fail("a tokenizer was fetched"))
+    monkeypatch.setattr(hub, "fetch_checkpoint", lambda repo: pytest.fail("weights were fetched"))
+    monkeypatch.setattr(hub, "fetch_tokenizer", lambda repo: pytest.fail("a tokenizer was fetched"))
     assert ask("run", "llama-3.1-70b", "--prompt", "Hello", status=3)["failure"]["reason"] == "total_sram"
 
 

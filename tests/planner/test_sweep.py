@@ -8,7 +8,7 @@ import time
 import pytest
 
 from waferscale import InputError, plan, sweep
-from waferscale.api import sweep_rows
+from waferscale.planner import sweep_rows
 
 GRID = {"model": "llama-3.1-8b", "hw": "h100", "devices": 1, "vary": ["context=1k,64k", "batch=1,4,64"], "jobs": 1}
 

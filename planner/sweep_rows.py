@@ -17,6 +17,7 @@ from typing import Any
 from waferscale import __version__
 from waferscale.common.errors import InputError
 from waferscale.common.files import read_text
+from waferscale.common.flags import flag
 from waferscale.common.format import csv_cell, excerpt, plain_text
 
 Row = dict[str, Any]
@@ -80,7 +81,7 @@ def columns(axes: Iterable[str]) -> list[str]:
 
 def is_jsonl(path: str) -> bool:
     if not path.lower().endswith((".csv", ".jsonl", ".ndjson")):
-        raise InputError(f"--out {excerpt(path)}: end the name with .csv, or with .jsonl for JSON Lines.")
+        raise InputError(f"{flag('out')} {excerpt(path)}: end the name with .csv, or with .jsonl for JSON Lines.")
     return not path.lower().endswith(".csv")
 
 
@@ -101,7 +102,7 @@ def read_rows(path: str) -> dict[str, Row]:
     records = list(_json_records(text)) if is_jsonl(path) else _csv_records(text)
     if records is None or (is_jsonl(path) and not records):
         raise InputError(
-            f"{shown} exists and is not a sweep's file, with columns point and check. Choose another --out."
+            f"{shown} exists and is not a sweep's file, with columns point and check. Choose another {flag('out')}."
         )
     rows = {}
     for record in records:
@@ -113,7 +114,7 @@ def read_rows(path: str) -> dict[str, Row]:
         if re.fullmatch(r"waferscale \d+\.\d+\S*", made_by) and not _MADE_BY.startswith(made_by):
             raise InputError(
                 f"{shown} was made by {excerpt(made_by)}, whose columns and figures may differ from those of "
-                f"{_MADE_BY}. Choose another --out, or delete the file."
+                f"{_MADE_BY}. Choose another {flag('out')}, or delete the file."
             )
     return rows
 

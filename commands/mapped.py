@@ -6,9 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import click
-
-from waferscale.commands.output import DOES_NOT_FIT, print_json, print_view, warn
+from waferscale.commands.output import show, warn
 from waferscale.common.errors import InputError
 from waferscale.common.files import check_writable
 from waferscale.common.names import choose
@@ -50,11 +48,4 @@ def deliver(work: Callable[..., MapResult], given: dict[str, Any]) -> None:
             save[key](path)
     else:
         warn(f"{path} is not written, as there is no mapping." for path in files.values())
-    if as_json:
-        print_json(result.to_json())
-    else:
-        from waferscale.report.terminal import render
-
-        print_view(render(result))
-    if not result.fits:
-        raise click.exceptions.Exit(DOES_NOT_FIT)
+    show(result, as_json)

@@ -1,0 +1,30 @@
+"""The options that choose the devices, override a wafer's figures and split a model over GPUs."""
+
+from functools import partial
+
+from waferscale.api.options.option import MAPPING, PLANNING, Option, count, or_auto
+from waferscale.common.limits import MAX_DEVICES, MAX_WAFERS
+
+_mapped = partial(Option, commands=MAPPING)
+_planned = partial(Option, commands=("plan", "sweep"))
+_compared = partial(Option, commands=("compare",))
+_wafer = partial(Option, commands=(*MAPPING, *PLANNING), only_for="wafer")
+_gpu = partial(Option, commands=PLANNING, only_for="gpu", constrains=True)
+_WAFERS, _DEVICES = or_auto(count(most=MAX_WAFERS)), or_auto(count(most=MAX_DEVICES))
+
+ROWS = (
+    _mapped("hw", "NAME|FILE", "wse3, wse2, teach, or a TOML file.", default="wse3"),
+    _planned("hw", "NAME|FILE", "wse3, wse2, a100, h100, h200, b200, or a TOML file.", default="wse3"),
+    _compared("hw", "NAME|FILE", "Repeatable, or a list. Default: wse3 and h100.", multiple=True),
+    _mapped("wafers", "N|auto", "Wafers available; auto is the fewest that fit.", _WAFERS, 1),
+    _planned("devices", "N|auto", "Devices in one replica. Default: the fewest that fit.", _DEVICES, alias="wafers"),
+    _compared("wafers", "N", "Fix the number of wafers. Default: the fewest for each batch."),
+    _compared("devices", "N", "Fix the number of GPUs. Default: several are tried."),
+    _gpu("tensor_parallel", "N", "GPUs that share each layer. Default: the most in a node.", _DEVICES),
+    _wafer("mesh", "WxH", "Override the number of cores."),
+    _wafer("sram", "SIZE", "Override a core's SRAM: 48KiB is 49,152 B, 48KB is 48,000 B."),
+    _wafer("code_reserve", "SIZE", "Override the SRAM that each core keeps for code."),
+    _wafer("clock", "RATE", "Override the clock, such as 1.1GHz."),
+    _wafer("dead_cores", "RATE|LIST", "Defects: a rate such as 0.01%, or cores such as '3,4;5,6'.", saved=True),
+    _wafer("spare_rows", "N", "Rows that can stand in for dead cores. Default: the hardware's.", saved=True),
+)

@@ -1,0 +1,39 @@
+"""The options that change the model and the types that it is stored in."""
+
+from contextlib import suppress
+from functools import partial
+
+from waferscale.api.options.option import MAPPING, PLANNING, Option
+from waferscale.common.errors import InputError
+from waferscale.common.names import choose
+
+
+def _dtype(names: tuple[str, ...], name: str, flag: str) -> str:
+    from waferscale.models.quantization.formats import choose_format
+
+    with suppress(InputError):
+        name = choose_format(name).name  # This also knows torch's spellings.
+    return choose(name, names, flag)
+
+
+_model = partial(Option, commands=("inspect", *MAPPING, *PLANNING), saved=True)
+
+ROWS = (
+    _model("set", "KEY=VALUE", "Change a field of the config; repeatable.", multiple=True),
+    _model("dtype", "TYPE", "Weights: fp32, fp16, bf16, fp8, int8, int4 or mxfp4. Default: the config's."),
+    _model(
+        "kv_dtype",
+        "TYPE",
+        "KV cache: fp32, fp16, bf16 or fp8. Default: 16 bits, or fp32 with fp32 weights.",
+        partial(_dtype, ("fp32", "fp16", "bf16", "fp8")),
+    ),
+    _model(
+        "activation_dtype",
+        "TYPE",
+        "Activations and partial sums: fp32, fp16 or bf16.",
+        partial(_dtype, ("fp32", "fp16", "bf16")),
+        "fp32",
+        commands=(*MAPPING, *PLANNING),
+        only_for="wafer",
+    ),
+)

@@ -1,0 +1,23 @@
+"""The options that say how much is served, and whether it is decoded speculatively."""
+
+from functools import partial
+
+from waferscale.api.options.option import MAPPING, PLANNING, Option, count, number, or_auto
+from waferscale.common.limits import MAX_BATCH, MAX_CONTEXT
+
+_mapped = partial(Option, commands=("inspect", *MAPPING), saved=True)
+_served = partial(Option, commands=PLANNING)
+_TOKENS, _BATCH = count(most=MAX_CONTEXT), count(most=MAX_BATCH)
+
+ROWS = (
+    _mapped("context", "N", "KV cache tokens a sequence (8k is 8192). Default: 2048, or the model's maximum.", _TOKENS),
+    _mapped("batch", "N", "Sequences held at once; in a run, at least the number of prompts.", _BATCH, 1),
+    _served("batch", "N", "Users served at once.", _BATCH, 1, commands=("plan", "sweep")),
+    _served("batch", "N", "Users on the GPUs that the speed-up starts from.", _BATCH, 128, commands=("compare",)),
+    _served("context", "N", "KV cache tokens held for each user. Default: prompt and output.", or_auto(_TOKENS)),
+    _served("prompt_len", "N", "Tokens in a prompt. Default: 1024, or what --context leaves.", or_auto(_TOKENS)),
+    _served("output_len", "N", "Tokens in an answer. Default: 1024, or less in a short context.", or_auto(_TOKENS)),
+    _served("draft", "MODEL", "Decode speculatively, with this model on devices of its own."),
+    _served("draft_len", "N", "Tokens drafted in a round.", count(most=64), 4),
+    _served("acceptance", "SHARE", "The chance that a drafted token is kept, such as 0.7.", number(most=1)),
+)

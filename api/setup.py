@@ -1,0 +1,174 @@
+"""Read a model and the options of `map` and `run` into the mapping problem that they describe."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from waferscale.api.options import Options, options_of
+from waferscale.api.options.mapper import SCHEDULES
+from waferscale.api.options.option import AUTO
+from waferscale.common.errors import InputError
+from waferscale.common.flags import flag
+from waferscale.common.format import excerpt, plain_text
+from waferscale.common.names import choose
+from waferscale.models.load import Model, load_model
+from waferscale.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from waferscale.mapper.problem import Mapping as Placement
+    from waferscale.mapper.problem import MappingProblem
+    from waferscale.mapper.saved_file import SavedMapping
+    from waferscale.wafer.hardware.defects import Repair
+    from waferscale.wafer.hardware.spec import Hardware
+
+ModelArgument: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+"""A built-in name, a config.json, a checkpoint folder, a Hugging Face id, or a config itself."""
+
+DEFAULT_CONTEXT = 2048
+_SAVED_OPTIONS = tuple(name for name, row in options_of("map").items() if row.saved)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A model and options, read and checked."""
+
+    argument: ModelArgument | None
+    options: Options
+    chosen: Options
+    """The given options, with those that a saved mapping or a schedule adds."""
+    model: Model
+    problem: MappingProblem
+    mapper: str
+    """The name of the partitioner, or of the user's function."""
+    flawless: Hardware
+    """The hardware before any cores die."""
+    repair: Repair | None
+    saved: SavedMapping | None
+    warnings: tuple[str, ...]
+
+    def changed(self, options: Mapping[str, Any]) -> Setup:
+        return resolve(self.argument, {**self.options, **options}, self.options.command)
+
+    def mapping(self) -> Placement:
+        """Return the saved mapping, or else run the mapper. Raises `NoFit`."""
+        from waferscale.mapper.driver import map_problem
+        from waferscale.mapper.saved import read_stages
+
+        problem, saved = self.problem, self.saved
+        return read_stages(problem, saved.stages, saved.where) if saved else map_problem(problem)
+
+    def save(self, mapping: Placement, path: str | os.PathLike[str]) -> None:
+        from waferscale.mapper.saved import write_stages
+        from waferscale.mapper.saved_file import SavedMapping
+
+        problem, source = self.problem, self.saved.source if self.saved else None
+        if isinstance(self.argument, str | os.PathLike):
+            source = os.path.abspath(self.argument) if os.path.exists(self.argument) else os.fspath(self.argument)
+        options = {**(self.saved.options if self.saved else {}), **self.options}
+        for key in ("context", "batch", "kv_dtype", "activation_dtype", "objective"):
+            options[key] = getattr(problem, key)
+        if "mapper" in options:
+            options["mapper"] = self.mapper
+        kept, stages = {key: options[key] for key in _SAVED_OPTIONS if key in options}, write_stages(mapping)
+        SavedMapping("", problem.spec.name, source, self.model.config, self.flawless, kept, stages).write(path)
+
+
+def read_saved(source: Any) -> SavedMapping | None:
+    from waferscale.mapper.saved_file import load_mapping
+
+    return None if source is None else load_mapping(source, _SAVED_OPTIONS)
+
+
+def resolve(argument: ModelArgument | None, options: Mapping[str, Any], command: str = "map") -> Setup:
+    from waferscale.mapper.problem import GEMM_ALGORITHMS, OBJECTIVES, STRATEGIES, MappingProblem
+    from waferscale.wafer.ir.collectives import ALGORITHMS
+
+    given = Options(command, options)
+    saved = read_saved(given.get("mapping"))
+    for key in given:
+        if saved and given.rows[key].steers:
+            raise InputError(f"{flag(key)} steers the mapper, but --mapping has the stages already. Give one of them.")
+    chosen = Options(command, with_schedule({"wafers": AUTO, **saved.options} if saved else {}) | with_schedule(given))
+    flawless, repair = _hardware(chosen, saved)
+    hardware = repair.hardware if repair else flawless
+    if argument is not None:
+        model = read_model(argument, chosen)
+    elif saved:
+        model = read_model(saved.config, chosen)
+        model = replace(model, spec=replace(model.spec, name=saved.name))
+    else:
+        raise InputError("Name a MODEL, such as llama-3.1-8b, or give --mapping. See `waferscale list`.")
+    context, warnings = read_context(model.spec, chosen.value("context"))
+    region = chosen.value("region")
+    if region and (region[0] > hardware.width or region[1] > hardware.height):
+        mesh = f"{hardware.width}x{hardware.height}"
+        raise InputError(f"--region {region[0]}x{region[1]} is larger than the {mesh} mesh.")
+    partition = chosen["mapper"] if callable(chosen.get("mapper")) else None
+    # A saved mapping's mapper is only a record, and may be the name of a function.
+    strategy = chosen.rows["mapper"].default if partition or saved else chosen.choice("mapper", STRATEGIES)
+    named = getattr(partition, "__name__", "a function") if partition else chosen.value("mapper") if saved else strategy
+    problem = MappingProblem(
+        model.spec,
+        hardware,
+        context,
+        batch=chosen.value("batch"),
+        wafers=chosen.value("wafers"),
+        kv_dtype=read_kv_dtype(model.spec, chosen),
+        activation_dtype=chosen.value("activation_dtype"),
+        objective=chosen.choice("objective", OBJECTIVES),
+        region=region,
+        layers_per_stage=chosen.value("layers_per_stage"),
+        strategy=strategy,
+        seed=chosen.value("seed"),
+        reduce=chosen.choice("reduce", ALGORITHMS),
+        product=chosen.choice("prefill", GEMM_ALGORITHMS),
+        microbatch=chosen.value("microbatch") or 1,
+    )
+    return Setup(argument, given, chosen, model, problem, plain_text(str(named)), flawless, repair, saved, warnings)
+
+
+def read_model(argument: ModelArgument, options: Mapping[str, Any]) -> Model:
+    source, overrides = argument if isinstance(argument, str | Mapping) else os.fspath(argument), options.get("set", ())
+    return load_model(
+        source, overrides=[overrides] if isinstance(overrides, str) else overrides, dtype=options.get("dtype")
+    )
+
+
+def read_context(spec: ModelSpec, tokens: int | None) -> tuple[int, tuple[str, ...]]:
+    """Return the context, and a warning if it is past the model's own."""
+    if tokens is None:
+        return min(DEFAULT_CONTEXT, spec.max_context or DEFAULT_CONTEXT), ()
+    if spec.max_context and tokens > spec.max_context:
+        return tokens, (f"--context {tokens:,} is past the model's own maximum of {spec.max_context:,} tokens.",)
+    return tokens, ()
+
+
+def read_kv_dtype(spec: ModelSpec, options: Options) -> str:
+    """The default is the type of the norms' gains: fp32 beside fp32 weights, and otherwise 16 bits."""
+    return str(options.value("kv_dtype") or spec.ops[0].vector_format.name)
+
+
+def with_schedule(options: dict[str, Any]) -> dict[str, Any]:
+    """Add the choices that `--schedule` stands for, where they are not given."""
+    return (SCHEDULES[choose(options["schedule"], SCHEDULES, "--schedule")] if "schedule" in options else {}) | options
+
+
+def _hardware(chosen: Options, saved: SavedMapping | None) -> tuple[Hardware, Repair | None]:
+    from waferscale.planner.gpu import is_gpu
+    from waferscale.wafer.hardware.defects import repair
+    from waferscale.wafer.hardware.file import load_hardware, override
+
+    if "hw" in chosen and is_gpu(chosen["hw"]):
+        raise InputError(f"--hw {excerpt(os.fspath(chosen['hw']))} is a GPU, with no mesh. Use `plan`.")
+    overrides = {key: chosen.get(key) for key in ("mesh", "sram", "code_reserve", "clock")}
+    hardware = override(
+        saved.hardware if saved and "hw" not in chosen else load_hardware(chosen.value("hw")), **overrides
+    )
+    if "dead_cores" not in chosen:
+        if "spare_rows" in chosen:
+            raise InputError("--spare-rows only matters with --dead-cores.")
+        return hardware, None
+    return hardware, repair(hardware, chosen["dead_cores"], chosen.value("seed"), chosen.get("spare_rows"))

@@ -1,0 +1,149 @@
+"""A deployment, which is a model and a workload on one kind of hardware, and the figures that it gives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from waferscale.common.progress import Progress
+from waferscale.models.spec import ModelSpec
+from waferscale.planner.cost import Bill, Pricing, bill
+from waferscale.planner.explain import Formula, formula
+from waferscale.planner.pricing import Assumption
+from waferscale.planner.search import Replicas, cheapest
+from waferscale.planner.service import Platform, Workload
+
+if TYPE_CHECKING:
+    from waferscale.mapper.problem import MappingProblem
+
+WAFER, GPU = "wafer", "gpu"
+
+
+@dataclass(frozen=True)
+class Speculation:
+    draft: str
+    draft_len: int
+    acceptance: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    """A model on one kind of hardware, read and checked."""
+
+    argument: Any
+    options: Mapping[str, Any]
+    """The model argument and the options are kept as given, to repeat the command. The planner reads neither."""
+    spec: ModelSpec
+    hardware: str
+    kind: str
+    kv_dtype: str
+    workload: Workload
+    devices: int | None
+    platform: Platform
+    speculation: Speculation | None
+    pricing: Pricing
+    assumptions: tuple[Assumption, ...]
+    warnings: tuple[str, ...]
+    problem: "MappingProblem | None"
+    """The mapping problem, on a wafer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Point:
+    """One set-up and what it gives. Every figure is modelled. None is a price or a power that is not known."""
+
+    model: str
+    hardware: str
+    kind: str
+    """`wafer` or `gpu`."""
+    users: int
+    devices: int
+    """That hold one copy of the model."""
+    replicas: int
+    total_devices: int
+    """Of all the copies, with those of a draft model."""
+    layout: str
+    objective: str | None
+    """That the mapper was given, on a wafer."""
+    first_token_s: float
+    """With no other prompt queued ahead."""
+    burst_first_token_s: float
+    """The mean if every user's prompt arrives at once."""
+    ms_per_token: float
+    tokens_per_s: float
+    """Of one user, other users' prompts included."""
+    total_tokens_per_s: float
+    limit: str
+    power_w: float | None
+    joules_per_token: float | None
+    usd_per_hour: float | None
+    usd_per_million_tokens: float | None
+    """Output tokens, which also pay for the prompts."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The search for the cheapest set-up that gives each user `tokens_per_s`."""
+
+    tokens_per_s: float
+    met: bool
+    """If not, the plan is the fastest that was found."""
+    candidates: tuple[Point, ...]
+    """The best of each kind of hardware, the chosen one first."""
+
+
+def point(deployment: Deployment, fleet: Replicas, users: int | None = None) -> Point:
+    """`users` are those of all the copies. By default each copy is as full as the fullest."""
+    service, speed = fleet.service, fleet.service.speed
+    users = users or fleet.replicas * speed.users
+    total, costs = total_and_bill(deployment, fleet, users)
+    return Point(
+        model=deployment.spec.name,
+        hardware=deployment.hardware,
+        kind=deployment.kind,
+        users=users,
+        devices=service.devices,
+        replicas=fleet.replicas,
+        total_devices=fleet.devices,
+        layout=service.layout,
+        objective=service.objective,
+        first_token_s=speed.first_token_s,
+        burst_first_token_s=speed.burst_first_token_s,
+        ms_per_token=speed.ms_per_token,
+        tokens_per_s=speed.tokens_per_s,
+        total_tokens_per_s=total.value,
+        limit=service.limit,
+        power_w=costs.power_w,
+        joules_per_token=costs.joules_per_token,
+        usd_per_hour=costs.usd_per_hour,
+        usd_per_million_tokens=costs.usd_per_million_tokens,
+    )
+
+
+def total_and_bill(deployment: Deployment, fleet: Replicas, users: int) -> tuple[Formula, Bill]:
+    """Every user is counted at the speed of the fullest copy."""
+    speed = fleet.service.speed
+    known = {"total": speed.total_tokens_per_s, "users": speed.users, "batch": users}
+    value = speed.total_tokens_per_s * (users / speed.users)
+    total = formula("all_users", "total * batch / users", known, value, "tokens/s")
+    return total, bill(deployment.pricing, fleet.devices, value)
+
+
+def rank_by_cost(
+    deployments: Sequence[Deployment], tokens_per_s: float, progress: Progress
+) -> list[tuple[Deployment, Replicas, Point]]:
+    """Find the cheapest way for each deployment to give every user this speed, and sort them with the best first."""
+    found = []
+    for deployment in deployments:
+
+        def tell(done: float, name: str = deployment.hardware) -> None:
+            progress(f"Searching {name}", done)
+
+        if fleet := cheapest(deployment.platform, deployment.workload, tokens_per_s, deployment.devices, tell):
+            found.append((deployment, fleet, point(deployment, fleet, deployment.workload.users)))
+
+    def rank(each: Point) -> tuple[bool, bool, float]:
+        if each.tokens_per_s < tokens_per_s:
+            return True, False, -each.tokens_per_s
+        return False, each.usd_per_hour is None, each.total_devices if each.usd_per_hour is None else each.usd_per_hour
+
+    return sorted(found, key=lambda entry: rank(entry[2]))

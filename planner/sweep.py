@@ -1,0 +1,106 @@
+"""The work of a sweep: plan each point of a grid, and keep the rows in a file that can be resumed."""
+
+import os
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from waferscale import __version__
+from waferscale.common.errors import InputError, WaferscaleError
+from waferscale.common.files import write_atomic
+from waferscale.common.flags import flag
+from waferscale.common.format import plain_text
+from waferscale.common.progress import Progress
+from waferscale.planner import sweep_rows
+from waferscale.planner.deployment import (
+    Deployment,
+    point,
+)
+from waferscale.planner.search import Replicas
+from waferscale.planner.service import Shortage
+from waferscale.planner.sweep_rows import Row
+
+
+@dataclass(frozen=True)
+class SweepTask:
+    """All that a worker needs: it reads no file."""
+
+    point: str
+    deployment: Deployment
+    version: str = __version__
+
+
+def fill(
+    grid: Sequence[str],
+    names: Sequence[str],
+    path: str | None,
+    shown: Callable[[Row], Row],
+    work: Callable[[Sequence[str]], Generator[Row, None, None]],
+    progress: Progress,
+) -> tuple[tuple[Row, ...], int, list[str]]:
+    """Work out the points that the file lacks. Returns every row, how many were resumed, and any warnings."""
+    jsonl, warnings = path is not None and sweep_rows.is_jsonl(path), []
+    rows = {} if path is None else sweep_rows.read_rows(path)
+    if strangers := rows.keys() - set(grid):
+        raise InputError(
+            f"{plain_text(str(path))} holds {len(strangers):,} rows of another sweep, with other options, models or "
+            f"hardware. A grid may grow but not otherwise change: choose another {flag('out')}, or delete the file."
+        )
+    rows, resumed = {name: shown(row) for name, row in rows.items()}, len(rows)
+    if todo := [name for name in grid if name not in rows]:
+        if path is not None:
+            warnings = _start(path, sweep_rows.as_text(rows.values(), names, jsonl))
+        with closing(work(todo)) as finished:
+            for row in map(shown, finished):
+                rows[row["point"]] = row
+                if path is not None:
+                    with open(path, "a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                        file.write(sweep_rows.as_text([row], names, jsonl, header=False))
+                progress(f"Sweeping {len(grid):,} points", len(rows) / len(grid))
+        if path is not None:
+            write_atomic(path, sweep_rows.as_text((rows[name] for name in grid), names, jsonl))
+    return tuple(rows[name] for name in grid), resumed, warnings
+
+
+def _start(path: str, text: str) -> list[str]:
+    """Begin the file with the rows that are kept. If it held anything more than a torn last row, save a copy."""
+    warnings = []
+    with suppress(FileNotFoundError):
+        old = Path(path).read_bytes()
+        if old[: old.rfind(b"\n") + 1] not in (b"", text.encode(errors="backslashreplace")):
+            copy = next(name for n in count() if not os.path.lexists(name := f"{path}.{n or ''}bak"))
+            write_atomic(copy, old)
+            warnings.append(f"{path} is rewritten in the sweep's own layout. What it held is now in {copy}.")
+    write_atomic(path, text)
+    return warnings
+
+
+def plan_point(task: SweepTask) -> Row:
+    if task.version != __version__:
+        raise WaferscaleError(f"A worker has waferscale {__version__}, and this is {task.version}. Install the same.")
+    deployment = task.deployment
+    asked = {
+        **vars(deployment.workload),
+        "model": deployment.spec.name,
+        "hardware": deployment.hardware,
+        "devices": deployment.devices,
+    }
+    asked |= {"dtype": deployment.spec.dtype, "kv_dtype": deployment.kv_dtype}
+    if deployment.problem:
+        wafer = deployment.problem.hardware
+        asked |= {"mesh": f"{wafer.width}x{wafer.height}", "sram_bytes": wafer.sram_bytes}
+    try:
+        service = deployment.platform.serve(deployment.workload, deployment.devices)
+    except Shortage as shortage:
+        return failed_row(task.point, asked, shortage.reason, shortage)
+    except InputError as error:
+        return failed_row(task.point, asked, "bad_options", error)
+    return sweep_rows.sealed({**asked, **vars(point(deployment, Replicas(service, 1))), "fits": True}, task.point)
+
+
+def failed_row(name: str, asked: Mapping[str, Any], reason: str, error: Exception) -> Row:
+    message = plain_text(" ".join(str(error).split()))
+    return sweep_rows.sealed({**asked, "fits": False, "reason": reason, "message": message}, name)

@@ -1,0 +1,183 @@
+"""A run: load a mapped model's weights into the cores, prefill the prompts and decode."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from waferscale.common.errors import InputError
+from waferscale.common.files import PathLike
+from waferscale.common.flags import flag
+from waferscale.common.progress import Progress
+from waferscale.mapper.problem import Mapping, MappingProblem
+from waferscale.mapper.schedule import Phase, prefill_phase
+from waferscale.models.checkpoint import hub
+from waferscale.models.checkpoint.reader import open_checkpoint
+from waferscale.models.checkpoint.tokenizer import Tokenizer, load_tokenizer
+from waferscale.models.load import Model
+from waferscale.models.ops import Embed
+from waferscale.models.quantization.formats import FORMATS
+from waferscale.models.spec import Weights
+from waferscale.runtime.decoder import Decoded, Decoder
+from waferscale.runtime.generation import (
+    Generated,
+    Limits,
+    Logits,
+    SequenceState,
+    Verification,
+    compare_with_reference,
+    finished,
+    generate,
+    read_prompts,
+    streamer,
+)
+from waferscale.runtime.host import Host, check_memory
+from waferscale.runtime.prompts import Prompt, encode
+from waferscale.wafer import executor
+
+_TOP_LOGITS = 8
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    prompts: Sequence[str | tuple[int, ...]]
+    chat: bool
+    tokens: int
+    sampler: Callable[[Logits], int] | None
+    ignore_eos: bool
+    random_weights: bool
+    verify: bool
+    wipe_core: tuple[int, int, int] | None
+    spill: PathLike | None
+
+
+@dataclass(frozen=True)
+class Execution:
+    """What a run produced. `prefill` and `top_logits` are those of the first prompt."""
+
+    sequences: tuple[Generated, ...]
+    top_logits: tuple[tuple[int, float], ...]
+    prefill: Phase
+    last_step: Decoded
+    host: Host
+    verification: Verification | None
+    warnings: list[str]
+
+
+def execute(
+    model: Model, mapping: Mapping, request: RunRequest, on_text: Callable[[str], None] | None, progress: Progress
+) -> Execution:
+    problem, typed, spill = mapping.problem, request.prompts, request.spill
+    has_text = any(isinstance(each, str) for each in typed)
+    tokenizer = _tokenizer(model, wanted=has_text or not request.random_weights, required=has_text)
+    prompts = encode(typed, tokenizer, request.chat, problem.spec.vocab)
+    longest = _check_prompts(problem, prompts)
+    span = min(longest + request.tokens - 1, problem.context)
+    decoder = Decoder(mapping, len(prompts), span)
+    prefills = {length: prefill_phase(mapping, length - 1) for length in {len(each.ids) for each in prompts}}
+    programs = [
+        decoder.program(decoder.microbatch, span - 1),
+        *(r.program for p in prefills.values() for r in p.passes),
+    ]
+    host_bytes = executor.host_bytes(programs)
+    check_memory(host_bytes, spilled=spill is not None)
+    weights = _weights(model, request.random_weights, problem.seed)
+
+    with (
+        executor.when_compiling(lambda: progress("Compiling the kernels, which happens once", 0)),
+        executor.Machine(programs[0], spill=None if spill is None else Path(spill)) as machine,
+    ):
+        for early in programs[:2]:  # Compile now: once text is streaming, no progress is shown.
+            machine.prepare(early)
+        times = [time.perf_counter()]
+        _load(machine, weights, progress)
+        warnings = []
+        if request.wipe_core and not machine.wipe(*request.wipe_core):
+            warnings.append(f"{flag('wipe_core')} names a core that no stage uses.")
+        times.append(time.perf_counter())
+        read_prompts(machine, prompts, prefills, progress)
+        times.append(time.perf_counter())
+        states = [SequenceState(each) for each in prompts]
+        ends = () if request.ignore_eos else (*problem.spec.eos_ids, *(tokenizer.eos_ids if tokenizer else ()))
+        show = streamer(tokenizer, prompts[0], on_text)
+        limits = Limits(request.tokens, problem.context, frozenset(ends))
+        last, seconds = generate(machine, decoder, states, limits, request.sampler, request.verify, show, progress)
+
+    first_logits, sequences = states[0].logits[0], tuple(finished(each, tokenizer) for each in states)
+    if any(each.stopped_by == "context" for each in states):
+        warnings.append(f"The context of {problem.context:,} tokens is full. Raise {flag('context')} to generate more.")
+    if not np.isfinite(first_logits).all():
+        warnings.append(f"Some logits are not finite. Try a wider {flag('kv_dtype')} or {flag('activation_dtype')}.")
+    top = np.argsort(-first_logits, kind="stable")[:_TOP_LOGITS]
+    speed = sum(len(each.ids) for each in states) / seconds
+    return Execution(
+        sequences,
+        tuple((int(token), float(first_logits[token])) for token in top),
+        prefills[len(prompts[0].ids)],
+        last,
+        Host(speed, times[2] - times[1], times[1] - times[0], host_bytes),
+        compare_with_reference(problem.spec, weights, states, progress) if request.verify else None,
+        warnings,
+    )
+
+
+def check_executable(problem: MappingProblem) -> None:
+    spec, context = problem.spec, problem.context
+    if not spec.executable:
+        raise InputError(
+            " ".join([f"This {spec.family} model can be mapped but not executed: use `waferscale map`.", *spec.notes])
+        )
+    for stored in {op.matrix_format for op in spec.ops}:
+        if stored.name not in FORMATS or stored.zero_bits or stored.block > 1:
+            raise InputError(
+                f"Weights in {spec.dtype} can be mapped but not executed. Choose a type with {flag('dtype')}."
+            )
+    for op in spec.ops:
+        if isinstance(op, Embed) and op.by == "position" and context > op.rows - op.offset:
+            raise InputError(
+                f"{flag('context')} {context:,} is past the model's table of {op.rows - op.offset:,} positions."
+            )
+
+
+def _check_prompts(problem: MappingProblem, prompts: Sequence[Prompt]) -> int:
+    """Check that the prompts fit the batch and the context, and return the longest one's length."""
+    longest = max(len(each.ids) for each in prompts)
+    if len(prompts) > problem.batch:
+        raise InputError(f"{flag('batch')} {problem.batch} holds fewer sequences than the {len(prompts)} prompts.")
+    if longest > problem.context:
+        raise InputError(
+            f"A prompt of {longest:,} tokens is past the context of {problem.context:,}. "
+            f"Raise {flag('context')} or shorten it."
+        )
+    return longest
+
+
+def _tokenizer(model: Model, wanted: bool, required: bool) -> Tokenizer | None:
+    folder = model.folder or (hub.fetch_tokenizer(model.repo, required) if model.repo and wanted else None)
+    return load_tokenizer(folder) if folder else None
+
+
+def _weights(model: Model, random: bool, seed: int) -> Weights:
+    if random:
+        from waferscale.models.random_weights import RandomWeights
+
+        return RandomWeights(model.spec, seed)
+    folder = model.folder or (hub.fetch_checkpoint(model.repo) if model.repo else None)
+    if folder is None:
+        raise InputError(
+            f"{model.spec.name} has no published weights to load. Pass {flag('random_weights')} to execute it."
+        )
+    return open_checkpoint(folder, model.spec)
+
+
+def _load(machine: executor.Machine, weights: Weights, progress: Progress) -> None:
+    done, total = 0, machine.load_bytes
+
+    def advance(size_bytes: int) -> None:
+        nonlocal done
+        done += size_bytes
+        progress("Loading the weights into SRAM", done / total)
+
+    machine.load(weights.read, advance)
