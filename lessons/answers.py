@@ -17,7 +17,7 @@ _SCALES |= {"%": 0.01, "percent": 0.01, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 
 
 
 def read_number(text: str, unit: str = "") -> float:
-    """The one number in the text. Words around it are ignored, unless they scale it."""
+    """Read the one number in the text. Words around it are ignored, unless they scale it."""
     folded = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
     if not re.search(r"\d", folded):
         folded = " ".join(str(_WORDS.index(w)) if w in _WORDS else w for w in re.findall(r"\w+|%", folded))
@@ -32,7 +32,7 @@ def read_number(text: str, unit: str = "") -> float:
 
 
 def read_choice(text: str, choices: Sequence[str]) -> str:
-    """The one choice that the text names, or begins."""
+    """Return the one choice that the text names, or begins."""
     typed = re.sub(r"\W", "", text.casefold())
     folded = {re.sub(r"\W", "", choice.casefold()): choice for choice in choices}
     named = [choice for key, choice in folded.items() if typed and (key in typed or key.startswith(typed))]

@@ -68,7 +68,7 @@ def take(number: int, changed: str | None) -> None:
             break
     else:
         show(f"Check an answer:   {command} --answer NUMBER", f"Or see it worked:  {command} --solution")
-    following = f" Next: waferscale learn {number + 1}." * (number < len(MODULES))
+    following = f" Next: waferscale learn {number + 1}." if number < len(MODULES) else ""
     say(f"This lesson is a short program: {command} --source.{following}", "dim")
 
 

@@ -9,8 +9,8 @@ CHANGE = Change("side", range(6, 25, 2), 16, "double the mesh's side. What can e
 
 
 def teach(side: int = 8) -> None:
-    say(f"""Each core of a mesh, {side} by {side}, sends wavelets to cores picked at random, first along X and then
-        along Y. A core can send one wavelet a cycle, and each link can carry one.""")
+    say(f"""Each core of a mesh, {side} by {side}, sends wavelets over the network on chip (NoC) to cores picked at
+        random, first along X and then along Y. A core can send one wavelet a cycle, and each link can carry one.""")
     guess = predict("how many wavelets a cycle can each core send, from 0 to 1, before the mesh jams?", "a cycle")
 
     sweep = ws.simulate_pattern("uniform", sweep=True, mesh=(side, side), links=True)

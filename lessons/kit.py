@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from rich.console import Console, RenderableType
 from rich.padding import Padding
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from waferscale.common.errors import InputError
@@ -17,6 +17,7 @@ from waferscale.common.format import excerpt, plain_text
 from waferscale.common.names import choose
 from waferscale.common.units import parse_count
 from waferscale.lessons.answers import read_choice, read_number
+from waferscale.report import text as views
 
 if TYPE_CHECKING:
     from waferscale import MapResult
@@ -59,7 +60,7 @@ class Exercise:
     hint: str
     working: str
     tolerance: float = 0.0
-    """As a share of the answer."""
+    """The tolerance is a fraction of the answer."""
 
     def is_right(self, text: str) -> bool:
         return abs(read_number(text, self.unit) - self.answer) <= max(self.tolerance, 1e-9) * self.answer
@@ -97,7 +98,7 @@ def _interactive() -> bool:
 
 
 def ask(prompt: str, read: Callable[[str], T]) -> T | None:
-    """Ask until `read` understands. None if the student skips, or nobody is there to ask."""
+    """Ask until `read` understands. Return None if the student skips, or nobody is there to ask."""
     while _interactive():
         try:
             text = input(f"{prompt} (Enter to skip): ").strip()
@@ -113,32 +114,26 @@ def ask(prompt: str, read: Callable[[str], T]) -> T | None:
 
 
 def say(prose: str, style: str = "") -> None:
-    """A paragraph, wrapped anew."""
+    """Print a paragraph, wrapped anew."""
     _print(Text(" ".join(plain_text(prose).split()), style=style))
 
 
 def show(*lines: object) -> None:
-    """Formulas, commands or results, line for line."""
+    """Print formulas, commands or results, line for line."""
     _figure(Text(plain_text("\n".join(map(str, lines)))))
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[float | str]]) -> None:
-    drawn = Table(box=None, pad_edge=False)
-    for header, cell in zip(headers, rows[0], strict=True):
-        drawn.add_column(header, justify="left" if isinstance(cell, str) else "right", overflow="fold")
-    for row in rows:
-        drawn.add_row(*(Text(_amount(cell)) for cell in row))
-    _figure(drawn)
+    aligned = (header if isinstance(cell, str) else f">{header}" for header, cell in zip(headers, rows[0], strict=True))
+    _figure(views.table(aligned, (map(_amount, row) for row in rows)))
 
 
 def bars(caption: str, rows: Mapping[str, float | Sequence[float]], parts: Sequence[str] = ()) -> None:
-    """A bar for each row, to one scale. With `parts`, a row has a value for each, and they are stacked."""
+    """Draw a bar for each row, to one scale. With `parts`, a row has a value for each, and they are stacked."""
     ends = {label: np.cumsum(values) for label, values in rows.items()}
     longest = max(float(each[-1]) for each in ends.values()) or 1
-    drawn = Table.grid(padding=(0, 1))
-    drawn.add_column(justify="right", overflow="fold")
-    drawn.add_column(overflow="fold")
-    drawn.add_column(justify="right", no_wrap=True)
+    columns = Column(justify="right", overflow="fold"), Column(overflow="fold"), Column(justify="right", no_wrap=True)
+    drawn = Table.grid(*columns, padding=(0, 1))
     labels, totals = max(map(len, rows)), max(len(_amount(float(each[-1]))) for each in ends.values())
     room = min(max(_console().width - labels - totals - 4, _BAR_WIDTH // 4), _BAR_WIDTH)
     for label, each in ends.items():
@@ -152,7 +147,7 @@ def bars(caption: str, rows: Mapping[str, float | Sequence[float]], parts: Seque
 
 
 def heat(caption: str, values: ArrayLike) -> None:
-    """A cell for each core of [y, x], shaded from the least value to the most."""
+    """Draw a cell for each core of [y, x], shaded from the least value to the most."""
     numbers = np.asarray(values, float)
     levels = np.rint((numbers - numbers.min()) / (np.ptp(numbers) or 1) * (len(_SHADES) - 1)).astype(int)
     cells = "\n".join("".join(_SHADES[level] * 2 for level in row) for row in levels)
@@ -161,7 +156,7 @@ def heat(caption: str, values: ArrayLike) -> None:
 
 
 def floorplans(results: Mapping[str, "MapResult"]) -> None:
-    """Mappings side by side. The stages are lettered in the order that a token visits them."""
+    """Draw mappings side by side. The stages are lettered in the order that a token visits them."""
     from waferscale.report.picture import picture
 
     drawn = Table.grid(padding=(0, 4))
@@ -174,7 +169,7 @@ def _amount(value: float | str, unit: str = "") -> str:
     if isinstance(value, str):
         return value
     number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return number + " " * (unit not in ("", "%")) + unit
+    return number + unit if unit in ("", "%") else f"{number} {unit}"
 
 
 def _figure(*parts: RenderableType) -> None:
@@ -182,7 +177,7 @@ def _figure(*parts: RenderableType) -> None:
 
 
 def _console() -> Console:
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = views.console()
     console.width = min(console.width, _WIDTH) if sys.stdout.isatty() else _WIDTH
     return console
 

@@ -10,7 +10,7 @@ MODEL = "llama-3.1-8b"
 
 
 def wafer_bytes() -> int:
-    """The SRAM of all cores, less their code."""
+    """Return the SRAM of all cores, less their code."""
     wafer = ws.map_model("toy").settings
     return math.prod(wafer.mesh) * (wafer.sram_bytes - wafer.code_reserve_bytes)
 
@@ -19,7 +19,7 @@ def teach(context: int = 8192) -> None:
     model, room = ws.inspect(MODEL, context=context), wafer_bytes()
     say(f"""{MODEL}'s weights take {model.weight_bytes / 1e9:.1f} GB of the {room / 1e9:.1f} GB that a wafer has for
         data. But attention also keeps a key and a value for every earlier token, in each of {model.layers} layers, and
-        each user has their own.""")
+        each user has their own. This is the KV cache.""")
     guess = predict(f"how many users fit, with {context:,} tokens each?", "users")
 
     most = ws.plan(MODEL, context=context).most_users
@@ -30,15 +30,15 @@ def teach(context: int = 8192) -> None:
         f"batch {users}": (s.weight_bytes / 1e9, s.cache_bytes / 1e9, (room - s.weight_bytes - s.cache_bytes) / 1e9)
         for users, s in runs.items()
     }
-    bars("The wafer's SRAM as mapped, in GB", rows, ["weights", "cache", "buffers and free"])
+    bars("The wafer's SRAM as mapped, in GB", rows, ["weights", "KV cache", "buffers and free"])
     bound = (room - model.weight_bytes) // model.kv_bytes
     show(
-        f"cache a user = {model.kv_bytes_per_token:,} B a token × {context:,} tokens = {model.kv_bytes / 1e9:.3g} GB",
-        "users <= (SRAM - weights) / cache a user",
+        f"KV cache a user = {model.kv_bytes_per_token:,} B × {context:,} tokens = {model.kv_bytes / 1e9:.3g} GB",
+        "users <= (SRAM - weights) / KV cache a user",
         f"({room / 1e9:.1f} - {model.weight_bytes / 1e9:.1f}) / {model.kv_bytes / 1e9:.3g}, so at most {bound} users",
     )
     say(f"""The mapper, which must also pad tiles and keep buffers, finds room for {most}. The limit is capacity, and
-        the cache is {runs[most].cache_bytes / room:.0%} of it. To see it overflow, and the remedies:""")
+        the KV cache is {runs[most].cache_bytes / room:.0%} of it. To see it overflow, and the remedies:""")
     show(f"waferscale map {MODEL} --context {context} --batch {bound + 1}")
 
 

@@ -27,7 +27,9 @@ def multiply(size: int, width: int, height: int) -> ws.MeshResult:
 
 
 def teach(size: int = 96) -> None:
-    say(f"This is a whole mesh program. It computes y = W x for a {size} x {size} matrix, and checks it with NumPy.")
+    say(
+        f"This is a whole mesh program. It computes the GEMV y = W x for a {size} x {size} W, and checks it with NumPy."
+    )
     show(inspect.getsource(multiply).rstrip())
     guess = predict("how many times faster is it on 2x2 cores than on one?", "times")
 

@@ -8,7 +8,7 @@ NEAR, FAR = 1, 60
 
 
 def send(hops: int, wavelets: int) -> int:
-    """The cycles until a message has arrived, simulated wavelet by wavelet on an empty row of cores."""
+    """Return the cycles until a message has arrived, simulated wavelet by wavelet on an empty row of cores."""
     return ws.simulate_messages([((0, 0), (hops, 0))], wavelets, mesh=(hops + 1, 1)).simulated_cycles
 
 

@@ -11,8 +11,8 @@ from waferscale.lessons.kit import Change, Exercise, bars, predict, say, show
 CHANGE = Change("sram_kib", range(5, 513), 192, "with four times the SRAM, how much longer is the matrix's side?")
 
 
-def product(side: int, sram_kib: int) -> ws.Mesh | ws.InputError:
-    """One core that computes y = W x, or the allocator's refusal."""
+def gemv(side: int, sram_kib: int) -> ws.Mesh | ws.InputError:
+    """Return one core that computes y = W x, or the allocator's refusal."""
     core = ws.Mesh(1, sram=f"{sram_kib}KiB")
     try:
         core.matvec("y", core.matrix("W", np.ones((side, side)), dtype="fp16"), core.vector("x", np.ones(side)))
@@ -26,8 +26,8 @@ def teach(sram_kib: int = 48) -> None:
         everything that it works on. Ask it for y = W x, with W square, 2 bytes a weight and 4 a value of x or y.""")
     guess = predict("how many rows can W have?", "rows")
 
-    side = bisect(range(1, 1024), False, key=lambda side: isinstance(product(side, sram_kib), ws.InputError))
-    core = product(side, sram_kib)
+    side = bisect(range(1, 1024), False, key=lambda side: isinstance(gemv(side, sram_kib), ws.InputError))
+    core = gemv(side, sram_kib)
     assert isinstance(core, ws.Mesh)
     result = core.run()
 
@@ -39,7 +39,7 @@ def teach(sram_kib: int = 48) -> None:
         f"{result.code_reserve_bytes:,} + 2 × {side}² + 8 × {side} = "
         f"{result.code_reserve_bytes + 2 * side**2 + 8 * side:,} <= {result.sram_bytes:,}",
     )
-    say(f"With one more row, the allocator refuses: {product(side + 1, sram_kib)}")
+    say(f"With one more row, the allocator refuses: {gemv(side + 1, sram_kib)}")
     model = ws.inspect("llama-3.1-8b")
     say(f"""The limit is capacity. Each of {model.model}'s square matrices has {model.hidden:,} rows, so just one of
         them needs {math.ceil(model.hidden / side) ** 2:,} tiles like this, each on its own core. From there on,

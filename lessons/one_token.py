@@ -25,7 +25,7 @@ def teach(prompt: str = "A wafer is a thin disc of") -> None:
     guess = predict("what percentage of the token's time is arithmetic?", "%")
 
     guess.reveal(100 * timing.by_cause["compute"] / timing.cycles_per_token)
-    say("""This is the first layer's MLP. Each product is lesson 3's pattern: every core multiplies, and a reduction
+    say("""This is the first layer's MLP. Each GEMV is lesson 3's pattern: every core multiplies, and a reduction
         brings the sums to the middle of each line, its root. Only the roots work until the next multicast.""")
     mlp = [step for step in result.program if step.operator == "layers.0.mlp"]
     table(["Step", "Cycles", "What the cores do"], [(step.kind, round(step.cycles), step.description) for step in mlp])
@@ -45,8 +45,8 @@ def exercise() -> Exercise:
     busy, clock = [stage.busy_cycles for stage in result.stages], result.settings.clock_hz
     stages = " / ".join(f"{cycles:,.0f}" for cycles in busy)
     return Exercise(
-        f"""While one stage works on your token, the others are idle, and could serve other users. With a full cache the
-        stages take {stages} cycles, at {clock / 1e6:,.0f} MHz. With enough users, how many tokens a second come
+        f"""While one stage works on your token, the others are idle, and could serve other users. With a full KV cache
+        the stages take {stages} cycles, at {clock / 1e6:,.0f} MHz. With enough users, how many tokens a second come
         out?""",
         answer=result.timing.pipeline_tokens_per_s,
         unit="tokens a second",

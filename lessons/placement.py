@@ -12,7 +12,7 @@ def place(side: int, mapper: str) -> ws.MapResult:
 
 def teach(side: int = 200) -> None:
     tidy, scattered = place(side, "optimiser"), place(side, "random")
-    say(f"""gpt2 is cut into {len(tidy.stages)} stages, each a rectangle of cores, and a token visits them in order.
+    say(f"""gpt2 is split into {len(tidy.stages)} stages, each a rectangle of cores, and a token visits them in order.
         Here are the same stages, placed in two ways.""")
     floorplans({"optimised": tidy, "scattered": scattered})
     guess = predict("by what percentage does scattering slow a token down?", "%")

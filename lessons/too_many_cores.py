@@ -10,14 +10,14 @@ SIDES = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 750)
 
 
 def on_squares(model: str) -> dict[int, ws.MapResult]:
-    """The whole model on each square of cores that holds it with room to spare."""
+    """Map the whole model on each square of cores that holds it with room to spare."""
     sizes, room = ws.inspect(model), ws.Mesh(1).free_bytes
     roomy = [side for side in SIDES if 0.8 * side**2 * room > sizes.weight_bytes + sizes.kv_bytes]
     return {side: ws.map_model(model, region=(side, side)) for side in roomy}
 
 
 def terms(runs: dict[int, ws.MapResult]) -> tuple[float, float]:
-    """The cycles of arithmetic if one core did it all, and the cycles of hops that each further row and column add."""
+    """Return the cycles of arithmetic on one core, and the cycles of hops that each further row and column add."""
     small, large = min(runs), max(runs)
     first, last = runs[small].timing.by_cause, runs[large].timing.by_cause
     return first["compute"] * small**2, (last["hops"] - first["hops"]) / (large - small)

@@ -1,4 +1,4 @@
-"""`compare` in the terminal."""
+"""Show the result of `compare` in the terminal."""
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle
@@ -12,22 +12,21 @@ from waferscale.planner.deployment import Point
 from waferscale.planner.frontier import Curve, Premium
 from waferscale.report.figures import PointTable, assumed, devices, dollars
 from waferscale.report.plot import Series, log_plot
-from waferscale.report.text import number, rows
+from waferscale.report.text import BLANK, line, notes, number, rows
 
-_BLANK = Text()
 _MARKS = (("●", "cyan"), ("■", "yellow"), ("▲", "magenta"), ("◆", "green"), ("▼", "blue"), ("○", "red"))
 _MOST_ROWS = 7
 
 
 def render(result: Comparison) -> RenderableType:
-    return Group(*_parts(result))
+    return Group(*_parts(result), *notes(result.notes))
 
 
 def _parts(result: Comparison) -> Iterator[RenderableType]:
     models = " against ".join(dict.fromkeys(curve.model for curve in result.curves))
-    yield Text(plain_text(f"{models}: speed for each user, and the cost of a token"), style="bold")
+    yield line(f"{models}: speed for each user, and the cost of a token", "bold")
     lengths = f"Prompts of {result.prompt_len:,} and outputs of {result.output_len:,} tokens"
-    yield Text(f"{lengths}; cache for {result.context:,} a user. Every figure is modelled.", style="dim")
+    yield Text(f"{lengths}; KV cache for {result.context:,} a user. Every figure is modelled.", style="dim")
     series, legend = [], []
     for curve, (marker, style) in zip(result.curves, cycle(_MARKS)):
         if priced := [(p.tokens_per_s, p.usd_per_million_tokens) for p in curve.points if p.usd_per_million_tokens]:
@@ -35,13 +34,12 @@ def _parts(result: Comparison) -> Iterator[RenderableType]:
             legend.append(Text.assemble((marker, style), plain_text(f" {_title(curve)}")))
     if series:
         plot = log_plot(series, "tokens/s for each user", "$ a million output tokens")
-        yield from (_BLANK, plot, Text("   ").join(legend))
+        yield from (BLANK, plot, Text("   ").join(legend))
     if points := [point for curve in result.curves for point in _thinned(curve.points)]:
-        yield from (_BLANK, PointTable(points))
-    yield from (_BLANK, rows(row for curve in result.curves for row in _findings(curve)))
-    yield from (_BLANK, Text("Assumed for each device; `plan` gives the sources and the options", style="bold"))
+        yield from (BLANK, PointTable(points))
+    yield from (BLANK, rows(row for curve in result.curves for row in _findings(curve)))
+    yield from (BLANK, Text("Assumed for each device; `plan` gives the sources and the options", style="bold"))
     yield rows((curve.hardware, ", ".join(map(assumed, curve.assumptions))) for curve in result.curves)
-    yield from (Text(f"Note: {plain_text(note)}", style="dim") for note in result.notes)
 
 
 def _title(curve: Curve) -> str:
@@ -50,7 +48,7 @@ def _title(curve: Curve) -> str:
 
 
 def _thinned(points: Sequence[Point]) -> list[Point]:
-    """Both ends, and an even choice of the rest. The plot and the JSON have them all."""
+    """Keep both ends of the Pareto frontier, and an even choice of the rest. The plot and the JSON have them all."""
     rows = min(len(points), _MOST_ROWS)
     return [points[round(row * (len(points) - 1) / max(rows - 1, 1))] for row in range(rows)]
 
@@ -59,14 +57,14 @@ def _findings(curve: Curve) -> Iterator[tuple[str, str]]:
     if not curve.points:
         yield curve.hardware, f"{curve.model} does not fit. {curve.failure}"
         return
-    yield curve.hardware, f"Fastest: {_offer(curve.points[0])}. Cheapest: {_offer(curve.points[-1])}."
+    yield curve.hardware, f"Fastest: {_speed_and_cost(curve.points[0])}. Cheapest: {_speed_and_cost(curve.points[-1])}."
     if curve.premium:
         yield "", _premium(curve.premium)
     elif curve.kind == "gpu":
         yield "", "These GPUs do not hold the --batch that a speed-up would start from."
 
 
-def _offer(point: Point) -> str:
+def _speed_and_cost(point: Point) -> str:
     price = "an unknown price" if point.usd_per_million_tokens is None else dollars(point.usd_per_million_tokens)
     return f"{number(point.tokens_per_s)} tokens/s at {price}"
 
@@ -74,7 +72,7 @@ def _offer(point: Point) -> str:
 def _premium(premium: Premium) -> str:
     def described(point: Point) -> str:
         where = devices(point.devices, point.hardware, point.kind)
-        return f"{counted(point.users, 'user')} on {where} ({_offer(point)})"
+        return f"{counted(point.users, 'user')} on {where} ({_speed_and_cost(point)})"
 
     start, cost = f"From {described(premium.base)}", f"{premium.cost_ratio:.1f} times as much a token"
     if premium.reached:

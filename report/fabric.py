@@ -1,12 +1,13 @@
-"""Fabric experiments in the terminal."""
+"""Show NoC experiments in the terminal."""
 
-from rich import box
+from collections.abc import Sequence
+
 from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from waferscale.api.fabric_results import CollectiveResult, Fabric, MessagesResult, OfferedRate, PatternResult
 from waferscale.common.format import plain_text
+from waferscale.report.text import BLANK, table
 from waferscale.wafer.fabric.replay import Replay
 from waferscale.wafer.fabric.topology import LinkLoad, LinkLoads
 
@@ -14,6 +15,7 @@ _STATUS_STYLES = {"stable": "green", "saturated": "yellow", "deadlocked": "bold 
 _SHADES = "·░▒▓█"
 _LARGEST_MAP = 32
 _MOST_LISTED = 12
+_xy = "{},{}".format
 
 
 def render(result: PatternResult | CollectiveResult | MessagesResult) -> RenderableType:
@@ -23,25 +25,20 @@ def render(result: PatternResult | CollectiveResult | MessagesResult) -> Rendera
 
 
 def render_replay(replay: Replay) -> RenderableType:
-    """A Program's communication, with the steps that take longest."""
-    table = _table("Step", "Times", "Analytic", "Simulated")
+    """Show a Program's communication, with the steps that take longest."""
     steps = sorted(replay.steps, key=lambda step: -step.times * step.simulated_cycles)
-    for step in steps[:_MOST_LISTED]:
-        table.add_row(
-            step.description, f"{step.times:,.4g}", f"{step.analytic_cycles:,.0f}", f"{step.simulated_cycles:,}"
-        )
-    if len(steps) > _MOST_LISTED:
-        table.add_row(f"{len(steps) - _MOST_LISTED:,} more")
-    table.add_row("All", "", f"{replay.analytic_cycles:,.0f}", f"{replay.simulated_cycles:,.0f}", style="bold")
+    body = [(s.description, f"{s.times:,.4g}", f"{s.analytic_cycles:,.0f}", f"{s.simulated_cycles:,}") for s in steps]
+    made = table(["Step", ">Times", ">Analytic", ">Simulated"], _abridged(body), ruled=True)
+    made.add_row("All", "", f"{replay.analytic_cycles:,.0f}", f"{replay.simulated_cycles:,.0f}", style="bold")
     scope = "every stage" if replay.stage is None else f"stage {replay.stage}"
     notes = f"In cycles, without fitted overheads. The analytic total differs by {replay.error:+.1%}."
     if replay.left_out:
         notes += f" Steps left out (transfers between wafers, prefill's shifts): {replay.left_out:,}."
-    return Group(Text(f"Simulated communication of {scope}", style="bold"), table, Text(notes))
+    return Group(Text(f"Simulated communication of {scope}", style="bold"), BLANK, made, BLANK, Text(notes))
 
 
 def _link_map(links: LinkLoads) -> RenderableType:
-    """The busiest links by name and, on a small mesh, each core shaded by its busiest outgoing link."""
+    """Name the busiest links and, on a small mesh, shade each core by its busiest outgoing link."""
     busiest = links.busiest(3)
     if not busiest:
         return Text("No wavelet crossed a link.")
@@ -58,9 +55,9 @@ def _link_map(links: LinkLoads) -> RenderableType:
 
 
 def _pattern(result: PatternResult) -> RenderableType:
-    table = _table("Offered", "Accepted", "Latency, cycles", "Busiest link", "Status")
+    made = table([">Offered", ">Accepted", ">Latency, cycles", ">Busiest link", "Status"], ruled=True)
     for load in result.loads:
-        table.add_row(
+        made.add_row(
             f"{load.rate:.4g}",
             f"{load.accepted:.4g}",
             "-" if load.latency_cycles is None else f"{load.latency_cycles:,.1f}",
@@ -69,7 +66,7 @@ def _pattern(result: PatternResult) -> RenderableType:
         )
     parts: list[RenderableType] = [
         _title(f"{result.pattern} traffic, {result.routing} routing", result.hardware),
-        table,
+        Group(BLANK, made, BLANK),
         Text(
             f"Rates are wavelets a core and cycle. Modelled: an idle mesh takes {result.idle_latency_cycles:,.1f} "
             f"cycles, and a link or ramp is full at a rate of {result.rate_bound:.3g}."
@@ -86,7 +83,9 @@ def _pattern(result: PatternResult) -> RenderableType:
 
 
 def _deadlock(load: OfferedRate) -> Text:
-    ring = " > ".join(map(_name, load.deadlock[:_MOST_LISTED])) + (" > ..." * (len(load.deadlock) > _MOST_LISTED))
+    ring = " > ".join(map(_name, load.deadlock[:_MOST_LISTED])) + (
+        " > ..." if len(load.deadlock) > _MOST_LISTED else ""
+    )
     return Text(
         f"Deadlock at rate {load.rate:.4g}: {len(load.deadlock)} links are full and wait for each other in a ring: "
         f"{ring}. With --routing xy no ring can form."
@@ -94,37 +93,34 @@ def _deadlock(load: OfferedRate) -> Text:
 
 
 def _collective(result: CollectiveResult) -> RenderableType:
-    table = _table("Wavelets", "Algorithm", "Analytic", "Simulated", "Wavelet-hops", "Busiest link", "Colors")
+    headers = (">Wavelets", "Algorithm", ">Analytic", ">Simulated", ">Wavelet-hops", ">Busiest link", ">Colors")
+    made = table(headers, ruled=True)
     for run in result.runs:
-        table.add_row(
+        made.add_row(
             f"{run.wavelets:,}",
             run.algorithm or "multicast",
             f"{run.analytic_cycles:,.0f}",
             f"{run.simulated_cycles:,}",
             f"{run.wavelet_hops:,}",
             f"{run._links.most:,}",
-            f"{run.colors:,}" + "*" * (run.colors > result.hardware.colors),
+            f"{run.colors:,}*" if run.colors > result.hardware.colors else f"{run.colors:,}",
             style="bold" if run is result.fastest(run.wavelets) else None,
         )
     notes = "Times are in cycles, without fitted overheads; the fastest for each length is in bold."
     if any(run.colors > result.hardware.colors for run in result.runs):
         notes += f"\n* More colors than the {result.hardware.colors} that a router has."
-    return Group(_title(result.collective, result.hardware), table, Text(notes))
+    return Group(_title(result.collective, result.hardware), BLANK, made, BLANK, Text(notes))
 
 
 def _messages(result: MessagesResult) -> RenderableType:
-    table = _table("From", "To", "Hops", "Cycles alone")
-    for message in result.messages[:_MOST_LISTED]:
-        ends = (f"{x},{y}" for x, y in (message.source, message.destination))
-        table.add_row(*ends, f"{message.hops:,}", f"{message.alone_cycles:,}")
-    if len(result.messages) > _MOST_LISTED:
-        table.add_row(f"{len(result.messages) - _MOST_LISTED:,} more")
+    body = [(_xy(*m.source), _xy(*m.destination), f"{m.hops:,}", f"{m.alone_cycles:,}") for m in result.messages]
+    made = table([">From", ">To", ">Hops", ">Cycles alone"], _abridged(body), ruled=True)
     summary = (
         f"Simulated together: {result.simulated_cycles:,} cycles. "
         f"Modelled with nothing shared: {result.uncontended_cycles:,}."
     )
     title = _title(f"{result.wavelets:,}-wavelet messages", result.hardware)
-    return Group(title, table, Text(summary), _link_map(result._links))
+    return Group(title, BLANK, made, BLANK, Text(summary), _link_map(result._links))
 
 
 def _title(what: str, hw: Fabric) -> Text:
@@ -134,13 +130,8 @@ def _title(what: str, hw: Fabric) -> Text:
     )
 
 
-def _table(*headers: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for header in headers:
-        table.add_column(
-            header, justify="left" if header in ("Algorithm", "Status", "Step") else "right", overflow="fold"
-        )
-    return table
+def _abridged(body: Sequence[Sequence[str]]) -> Sequence[Sequence[str]]:
+    return body if len(body) <= _MOST_LISTED else [*body[:_MOST_LISTED], [f"{len(body) - _MOST_LISTED:,} more"]]
 
 
 def _name(link: LinkLoad) -> str:

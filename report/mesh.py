@@ -1,33 +1,23 @@
-"""A student's mesh program in the terminal."""
+"""Show a student's mesh program in the terminal."""
 
 from rich.console import Group, RenderableType
-from rich.table import Table
-from rich.text import Text
 
 from waferscale.api.mesh_results import MeshResult
-from waferscale.common.format import plain_text
+from waferscale.report.text import BLANK, line, rows, table
 
 
 def render(result: MeshResult) -> RenderableType:
     (stage,), traffic = result.stages, result.traffic
-    steps = Table(box=None, pad_edge=False)
-    steps.add_column("Step", overflow="fold")
-    steps.add_column("Cycles", justify="right")
-    steps.add_column("On every core", overflow="fold")
-    for step in result.program:
-        steps.add_row(Text(step.operator), f"{step.cycles:,.0f}", Text(step.description, style="dim"))
-    facts = Table.grid(padding=(0, 2))
-    facts.add_column(style="bold")
-    facts.add_row(
-        "SRAM",
-        f"{stage.used_bytes:,} of {result.sram_bytes:,} B a core: code {result.code_reserve_bytes:,}, "
-        f"matrices {stage.weight_bytes:,}, vectors {stage.buffer_bytes:,}",
-    )
-    facts.add_row("Traffic", f"{traffic.basis}: {traffic.bytes:,} B sent, {traffic.byte_hops:,} byte-hops")
+    body = ((step.operator, f"{step.cycles:,.0f}", line(step.description, "dim")) for step in result.program)
+    uses = f"code {result.code_reserve_bytes:,}, matrices {stage.weight_bytes:,}, vectors {stage.buffer_bytes:,}"
+    sent = [f"{traffic.basis}: {traffic.bytes:,} B sent, {traffic.byte_hops:,} byte-hops"]
     for link in traffic.hottest[:1]:
-        facts.add_row("", f"hottest link: {link.bytes:,} B from core {link.x},{link.y} towards {link.direction}")
-    facts.add_row(
-        "Timing", f"modelled: {result.cycles:,.0f} cycles" + f", limited by {result.limit}" * (result.cycles > 0)
-    )
-    title = Text(plain_text(f"A program on {stage.width}x{stage.height} {result.hardware} cores"), style="bold")
-    return Group(title, steps, Text(), facts)
+        sent.append(f"hottest link: {link.bytes:,} B from core {link.x},{link.y} towards {link.direction}")
+    limit = f", limited by {result.limit}" if result.cycles > 0 else ""
+    facts = {
+        "SRAM": [f"{stage.used_bytes:,} of {result.sram_bytes:,} B a core: {uses}"],
+        "Traffic": sent,
+        "Timing": [f"modelled: {result.cycles:,.0f} cycles{limit}"],
+    }
+    title = line(f"A program on {stage.width}x{stage.height} {result.hardware} cores", "bold")
+    return Group(title, table(["Step", ">Cycles", "On every core"], body), BLANK, rows(facts.items()))

@@ -1,4 +1,4 @@
-"""The stages on the mesh, in characters. Letters tell them apart without colour."""
+"""Draw the stages on the mesh in characters. Letters tell them apart without colour."""
 
 from collections.abc import Sequence
 from string import ascii_lowercase, ascii_uppercase
@@ -42,7 +42,7 @@ def _wafer(stages: Sequence[Rectangle], mesh: tuple[int, int], wafer: int, wafer
                 for x in _cells(stage.x, stage.width, width, across):
                     cells[y][x] = badge(index)
     caption = f"wafer {wafer}" if wafers > 1 else "a cell is a core" if each_core else f"{width}x{height} cores"
-    lines = [Text(" " * each_core).join(row) for row in cells]
+    lines = [Text(" " if each_core else "").join(row) for row in cells]
     return Text("\n", no_wrap=True).join([*lines, Text(caption, style="dim")])
 
 

@@ -14,7 +14,7 @@ _MARGIN = 1.15
 @dataclass(frozen=True)
 class Series:
     points: Sequence[tuple[float, float]]
-    """Positive, and joined in this order."""
+    """The points are positive, and are joined in this order."""
     marker: str
     style: str
 
@@ -49,7 +49,7 @@ def log_plot(series: Sequence[Series], x_title: str, y_title: str) -> Text:
 
 
 def _axis(values: Sequence[float], cells: int) -> tuple[Callable[[float], int], dict[int, str]]:
-    """From a value to its cell, and the cells of round values."""
+    """Return the map from a value to its cell, and the ticks at round values."""
     low, high = math.log10(min(values) / _MARGIN), math.log10(max(values) * _MARGIN)
 
     def cell(value: float) -> int:

@@ -1,4 +1,4 @@
-"""`inspect` and `list` as plain text. They import no table library, so that they answer at once."""
+"""Show `inspect` and `list` as plain text. They import no table library, so that they answer at once."""
 
 from __future__ import annotations
 
@@ -20,14 +20,17 @@ def render_inspection(result: Inspection) -> str:
     rows = [
         ("Shape", f"{result.layers} layers, hidden size {result.hidden:,}, vocabulary {result.vocab:,}"),
         ("Parameters", f"{result.params:,} ({format_count(result.params)})"),
-        *[("Active", f"{result.active_params:,} ({format_count(result.active_params)}) for each token")]
-        * (result.active_params < result.params),
+    ]
+    if result.active_params < result.params:
+        rows.append(("Active", f"{result.active_params:,} ({format_count(result.active_params)}) for each token"))
+    rows += [
         ("Weights", f"{size(result.weight_bytes)} in {result.dtype}"),
         ("KV cache", f"{size(result.kv_bytes)} in {result.kv_dtype}, for {sequences} of {result.context:,} tokens"),
         ("", f"{result.kv_bytes_per_token:,} B for each further token of a sequence"),
-        *[("State", f"{result.state_elements:,} elements a sequence, at any length")] * bool(result.state_elements),
-        ("Can be", "mapped and executed" if result.executable else "mapped, but not executed"),
     ]
+    if result.state_elements:
+        rows.append(("State", f"{result.state_elements:,} elements a sequence, at any length"))
+    rows.append(("Can be", "mapped and executed" if result.executable else "mapped, but not executed"))
     return plain_text("\n".join([f"{result.model} ({result.family})", _columns(rows), *result.notes]))
 
 

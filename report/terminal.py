@@ -1,4 +1,4 @@
-"""`map` and `run` on one screen."""
+"""Show the result of `map` or `run` on one screen."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -9,22 +9,21 @@ from rich.text import Text
 
 from waferscale.api.results import CoreMap, FitFailure, MapResult, RunResult, StageSummary, StepSummary, Verdict
 from waferscale.api.summaries import CAUSES
-from waferscale.common.format import counted, format_bytes, format_count, format_seconds, plain_text
+from waferscale.common.format import counted, format_count, format_seconds, plain_text
 from waferscale.report.picture import badge, picture
-from waferscale.report.text import number, remedy_list, rows
+from waferscale.report.text import BLANK, line, notes, number, remedy_list, rows, size, table
 
 Row = tuple[str, Iterable[str]]
-"""A title and its lines."""
+"""A row is a title and its lines."""
 
 _MOST_STAGES = 8
 _LEAST_SHARE = 0.01
-_BLANK = Text()
-_USES = {"code": "code", "weights": "weight", "cache": "cache", "buffers": "buffer", "free": "free"}
+_USES = {"code": "code", "weights": "weight", "KV cache": "cache", "buffers": "buffer", "free": "free"}
 
 
 def render(result: MapResult | FitFailure) -> RenderableType:
     parts = _failure(result) if isinstance(result, FitFailure) else _mapped(result)
-    return Group(*parts, *(Text(f"Note: {plain_text(note)}", style="dim") for note in result.notes))
+    return Group(*parts, *notes(result.notes))
 
 
 def _mapped(result: MapResult) -> Iterator[RenderableType]:
@@ -35,20 +34,20 @@ def _mapped(result: MapResult) -> Iterator[RenderableType]:
         f" in {counted(len(result.stages), 'stage')}",
     )
     yield from _setting_lines(result)
-    yield _BLANK
+    yield BLANK
     drawing, stages = picture(result.stages, settings.mesh, result.wafers), _stages(result.stages, result.wafers > 1)
-    yield Columns([drawing, stages], padding=(0, 3)) if result.wafers == 1 else Group(drawing, _BLANK, stages)
-    yield _BLANK
+    yield Columns([drawing, stages], padding=(0, 3)) if result.wafers == 1 else Group(drawing, BLANK, stages)
+    yield BLANK
     parts: list[Row] = [("SRAM", _sram(result)), ("Traffic", _traffic(result)), ("Timing", _timing(result))]
     yield rows([*parts, *(_run(result) if isinstance(result, RunResult) else ())])
     if result.core:
-        yield from (_BLANK, _core(result.core))
+        yield from (BLANK, _core(result.core))
     if result.program:
-        yield from (_BLANK, _program(result.program))
+        yield from (BLANK, _program(result.program))
     if result._replay:
         from waferscale.report.fabric import render_replay
 
-        yield from (_BLANK, render_replay(result._replay))
+        yield from (BLANK, render_replay(result._replay))
 
 
 def _failure(result: FitFailure) -> Iterator[RenderableType]:
@@ -58,9 +57,9 @@ def _failure(result: FitFailure) -> Iterator[RenderableType]:
         if failure.reason == "core_budget"
         else counted(failure.wafers, f"{settings.hardware} wafer")
     )
-    yield Text(plain_text(f"{settings.model} does not fit on {wafers}"), style="bold red")
+    yield line(f"{settings.model} does not fit on {wafers}", "bold red")
     yield from _setting_lines(result)
-    yield _BLANK
+    yield BLANK
     facts = {
         "Why": failure.message,
         "Needed": f"{failure.needed_bytes:,} B",
@@ -68,27 +67,22 @@ def _failure(result: FitFailure) -> Iterator[RenderableType]:
         "Bound": f"at least {counted(failure.least_wafers, 'wafer')}, by bytes alone",
     }
     yield rows(facts.items())
-    yield _BLANK
+    yield BLANK
     yield remedy_list((remedy.args, remedy.description) for remedy in failure.remedies)
 
 
 def _setting_lines(result: Verdict) -> Iterator[Text]:
     s = result.settings
-    yield Text(
-        plain_text(
-            f"{format_count(s.params)} parameters in {s.dtype}, cache {s.kv_dtype}, activations {s.activation_dtype}, "
-            f"context {s.context:,}, batch {s.batch:,}, objective {s.objective}"
-            + f", mapper {s.mapper}"
-            * (s.mapper != "optimiser")
-            + f"\n{s.mesh[0]}x{s.mesh[1]} cores of {s.sram_bytes:,} B, {s.code_reserve_bytes:,} B of it for code, "
-            f"at {s.clock_hz / 1e6:,g} MHz"
-        ),
-        style="dim",
-    )
+    mapper = "" if s.mapper == "optimiser" else f", mapper {s.mapper}"
+    types = f"{s.dtype}, KV cache {s.kv_dtype}, activations {s.activation_dtype}"
+    workload = f"context {s.context:,}, batch {s.batch:,}, objective {s.objective}{mapper}"
+    yield line(f"{format_count(s.params)} parameters in {types}, {workload}", "dim")
+    sram = f"{s.sram_bytes:,} B, {s.code_reserve_bytes:,} B of it for code"
+    yield line(f"{s.mesh[0]}x{s.mesh[1]} cores of {sram}, at {s.clock_hz / 1e6:,g} MHz", "dim")
     if d := result.defects:
         outcome = "no capacity is lost"
         if d.spares_ran_out:
-            outcome = f"the spares ran out, and {d.cores_lost:,} cores ({_bytes(d.bytes_lost)}) are lost"
+            outcome = f"the spares ran out, and {d.cores_lost:,} cores ({size(d.bytes_lost)}) are lost"
         yield Text(
             f"{counted(d.dead_cores, 'dead core')} need {counted(d.spare_rows_needed, 'spare row')} of "
             f"{d.spare_rows:,}: {outcome}. Every wafer gets this logical mesh.",
@@ -97,19 +91,15 @@ def _setting_lines(result: Verdict) -> Iterator[Text]:
 
 
 def _stages(stages: Sequence[StageSummary], wafers: bool) -> Table:
-    table = _table(
-        "", "Stage", ">Cores", ">At", ">Weights", ">Cache", ">Buffers", caption="SRAM in bytes, on each core"
-    )
-    shown = range(len(stages))
-    for index in shown if len(stages) <= _MOST_STAGES else [*shown[: _MOST_STAGES - 3], -1, *shown[-2:]]:
-        if index < 0:
-            table.add_row("", Text(f"{len(stages) - _MOST_STAGES + 1:,} more", style="dim"))
-            continue
-        stage = stages[index]
-        where = f"{stage.x},{stage.y}" + f",{stage.wafer}" * wafers
-        sizes = (f"{size:,}" for size in (stage.weight_bytes, stage.cache_bytes, stage.buffer_bytes))
-        table.add_row(badge(index), Text(stage.name), f"{stage.width}x{stage.height}", where, *sizes)
-    return table
+    body: list[list[str | Text]] = []
+    for index, stage in enumerate(stages):
+        where = f"{stage.x},{stage.y},{stage.wafer}" if wafers else f"{stage.x},{stage.y}"
+        sizes = (f"{each:,}" for each in (stage.weight_bytes, stage.cache_bytes, stage.buffer_bytes))
+        body.append([badge(index), stage.name, f"{stage.width}x{stage.height}", where, *sizes])
+    if len(body) > _MOST_STAGES:
+        body[_MOST_STAGES - 3 : -2] = [["", line(f"{len(stages) - _MOST_STAGES + 1:,} more", "dim")]]
+    headers = ("", "Stage", ">Cores", ">At", ">Weights", ">KV cache", ">Buffers")
+    return table(headers, body, caption="SRAM in bytes, on each core")
 
 
 def _sram(result: MapResult) -> list[str]:
@@ -117,8 +107,8 @@ def _sram(result: MapResult) -> list[str]:
     tied = {None: "", 1: "; the tied table is stored once", 2: "; the tied table is stored twice"}
     return [
         f"the fullest core holds {sram.max_core_bytes:,} of {sram.budget_bytes:,} B",
-        ", ".join(f"{use} {_bytes(getattr(sram, f'{key}_bytes'))}" for use, key in _USES.items()),
-        f"{_bytes(sram.needed_bytes)} without padding or copies, so at least {counted(result.bounds.wafers, 'wafer')}"
+        ", ".join(f"{use} {size(getattr(sram, f'{key}_bytes'))}" for use, key in _USES.items()),
+        f"{size(sram.needed_bytes)} without padding or copies, so at least {counted(result.bounds.wafers, 'wafer')}"
         + tied[sram.tied_table_copies],
     ]
 
@@ -126,15 +116,13 @@ def _sram(result: MapResult) -> list[str]:
 def _traffic(result: MapResult) -> Iterator[str]:
     traffic = result.traffic
     step = "the prompt" if result.timing.phase == "prefill" else f"a step at position {traffic.position:,}"
-    yield (
-        f"{traffic.basis}, for {step}: {_bytes(traffic.bytes)} sent, {traffic.byte_hops:,} byte-hops"
-        + f", {_bytes(traffic.wafer_link_bytes)} between wafers" * bool(traffic.wafer_link_bytes)
-    )
+    between = f", {size(traffic.wafer_link_bytes)} between wafers" if traffic.wafer_link_bytes else ""
+    yield f"{traffic.basis}, for {step}: {size(traffic.bytes)} sent, {traffic.byte_hops:,} byte-hops{between}"
     for link in traffic.hottest[:1]:
-        where = f"{link.x},{link.y}" + f" of wafer {link.wafer}" * (result.wafers > 1)
+        where = f"{link.x},{link.y} of wafer {link.wafer}" if result.wafers > 1 else f"{link.x},{link.y}"
         yield f"hottest link: {link.bytes:,} B from core {where} towards {link.direction}"
         for title, volumes in (("operator", traffic.by_operator), ("kind", traffic.by_kind)):
-            yield f"byte-hops by {title}: " + _shares({name: volume.byte_hops for name, volume in volumes.items()})
+            yield f"byte-hops by {title}: " + _percentages({name: volume.byte_hops for name, volume in volumes.items()})
 
 
 def _timing(result: MapResult) -> Iterator[str]:
@@ -142,14 +130,14 @@ def _timing(result: MapResult) -> Iterator[str]:
     speed = f"{'modelled, approximate' if timing.approximate else 'modelled'}: {number(timing.tokens_per_s)}"
     layer = f"{timing.cycles_per_layer:,.0f} cycles a layer"
     if timing.phase == "decode":
-        total = f" for each user, {number(timing.total_tokens_per_s)} in all" * bool(timing.serving)
+        total = f" for each user, {number(timing.total_tokens_per_s)} in all" if timing.serving else ""
         yield f"{speed} tokens/s{total}, limited by {timing.limit}"
         bound = f"lower bound {result.bounds.cycles_per_token:,.0f}"
         yield f"{timing.cycles_per_token:,.0f} cycles a token ({bound}), {layer}"
     else:
         yield f"{speed} prompt tokens/s, limited by {timing.limit}; {layer}"
-    yield "by cause: " + _shares({CAUSES[cause]: cycles for cause, cycles in timing.by_cause.items()})
-    yield "by operator: " + _shares(timing.by_operator)
+    yield "by cause: " + _percentages({CAUSES[cause]: cycles for cause, cycles in timing.by_cause.items()})
+    yield "by operator: " + _percentages(timing.by_operator)
     for way in {way.microbatch: way for way in timing.serving}.values():
         yield (
             f"{way.microbatch:,} of {result.settings.batch:,} users in each pass: "
@@ -158,18 +146,15 @@ def _timing(result: MapResult) -> Iterator[str]:
     if result.settings.objective == "throughput":
         yield f"with every stage kept busy: {number(timing.pipeline_tokens_per_s)} tokens/s in all"
     if prefill := timing.prefill:
-        yield (
-            f"first token after {format_seconds(prefill.first_token_s)}, "
-            f"for a prompt of {counted(prefill.prompt_tokens, 'token')}"
-            + f" ({prefill.product}, {prefill.chunk_tokens:,} at a time)"
-            * bool(prefill.chunk_tokens)
-        )
+        chunks = f" ({prefill.product}, {prefill.chunk_tokens:,} at a time)" if prefill.chunk_tokens else ""
+        prompt = counted(prefill.prompt_tokens, "token")
+        yield f"TTFT {format_seconds(prefill.first_token_s)}, for a prompt of {prompt}{chunks}"
     yield f"colors: {colors.at_once} of {colors.limit} at once; {colors.static} would keep every route set up"
 
 
 def _run(result: RunResult) -> Iterator[Row]:
     host = result.host
-    yield "Emulator", [f"{host.decode_tokens_per_s:,.1f} tokens/s on this machine, in {_bytes(host.sram_bytes)}"]
+    yield "Emulator", [f"{host.decode_tokens_per_s:,.1f} tokens/s on this machine, in {size(host.sram_bytes)}"]
     if check := result.verification:
         errors = f"logits differ by at most {check.max_logit_error:.2g} (rms {check.rms_logit_error:.2g})"
         tokens = f"the same top token in {check.same_argmax} of {counted(check.steps, 'step')}"
@@ -183,35 +168,20 @@ def _core(core: CoreMap) -> RenderableType:
     title = f"Core {core.x},{core.y} of wafer {core.wafer}"
     if core.stage is None:
         return Text(f"{title} belongs to no stage: all its {core.free_bytes:,} B are free.")
-    table = _table(
-        ">Address", ">Bytes", "Use", "Type", "Name", "Holds", caption="Buffers that take turns share addresses"
-    )
-    for each in core.allocations:
-        table.add_row(f"{each.address:,}", f"{each.bytes:,}", each.use, each.dtype, Text(each.name), Text(each.holds))
-    return Group(Text(f"{title}, in stage {core.stage}: {core.free_bytes:,} B free", style="bold"), table)
+    headers = (">Address", ">Bytes", "Use", "Type", "Name", "Holds")
+    body = ((f"{a.address:,}", f"{a.bytes:,}", a.use, a.dtype, a.name, a.holds) for a in core.allocations)
+    heading = line(f"{title}, in stage {core.stage}: {core.free_bytes:,} B free", "bold")
+    return Group(heading, table(headers, body, caption="Buffers that take turns share addresses"))
 
 
 def _program(steps: Sequence[StepSummary]) -> RenderableType:
-    """Plain lines, as a table of thousands of rows would take seconds to lay out."""
-    line = f"{{:>5}} {{:>5}}  {{:<{max(len(step.operator) for step in steps)}}}  {{:<9}} {{:>9}}  {{}}".format
-    lines = (line(at, s.stage, s.operator, s.kind, f"{s.cycles:,.0f}", s.description) for at, s in enumerate(steps))
-    return Group(Text(line("Step", "Stage", "Operator", "Kind", "Cycles", ""), style="bold"), Text("\n".join(lines)))
+    """List the steps as plain lines, because a table of thousands of rows would take seconds to lay out."""
+    row = f"{{:>5}} {{:>5}}  {{:<{max(len(step.operator) for step in steps)}}}  {{:<9}} {{:>9}}  {{}}".format
+    lines = (row(at, s.stage, s.operator, s.kind, f"{s.cycles:,.0f}", s.description) for at, s in enumerate(steps))
+    return Group(Text(row("Step", "Stage", "Operator", "Kind", "Cycles", ""), style="bold"), Text("\n".join(lines)))
 
 
-def _table(*headers: str, caption: str) -> Table:
-    """A header that starts with `>` is of a right-aligned column."""
-    table = Table(box=None, pad_edge=False, caption=caption, caption_justify="right", caption_style="dim")
-    for header in headers:
-        numeric = header.startswith(">")
-        table.add_column(header.lstrip(">"), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
-    return table
-
-
-def _shares(parts: Mapping[str, float]) -> str:
+def _percentages(parts: Mapping[str, float]) -> str:
     total = sum(parts.values())
     ranked = sorted(parts.items(), key=lambda part: -part[1])
-    return ", ".join(f"{name} {size / total:.0%}" for name, size in ranked if size >= _LEAST_SHARE * total > 0)
-
-
-def _bytes(size_bytes: int) -> str:
-    return format_bytes(size_bytes, binary=False)
+    return ", ".join(f"{name} {part / total:.0%}" for name, part in ranked if part >= _LEAST_SHARE * total > 0)

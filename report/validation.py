@@ -1,12 +1,12 @@
-"""Predictions beside published measurements, in the terminal."""
+"""Show predictions beside published measurements, in the terminal."""
 
 from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from waferscale.api.validation import Suite, Validation
+from waferscale.report.text import table
 
 
 def render(result: Validation) -> RenderableType:
@@ -29,15 +29,9 @@ def _suite(suite: Suite) -> Iterator[RenderableType]:
         "": [f"[{sources.index(point.source) + 1}]" for point in suite.points if len(sources) > 1],
     }
     shown = {header: cells for header, cells in columns.items() if cells}
-    table = Table(box=None, pad_edge=False)
-    for header in shown:
-        numeric = header.startswith(">")
-        table.add_column(header.lstrip(">"), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
-    for row in zip(*shown.values(), strict=True):
-        table.add_row(*map(Text, row))
 
     yield Text(suite.title + (f", in {units.pop()}" if len(units) == 1 else ""), style="bold")
-    yield table
+    yield table(shown, zip(*shown.values(), strict=True))
     for name, errors in (("Fitted", suite.fitted), ("Not fitted", suite.held_out)):
         if errors:
             yield Text(f"{name}: mean error {errors.mean:.1%}, worst {errors.worst:.1%}, over {errors.points} points.")

@@ -172,7 +172,7 @@ def test_the_cheapest_hardware_follows_its_price():
 def test_a_speed_out_of_reach_gives_the_fastest():
     answer = plan("llama-3.1-70b", hw="a100,b200", batch=3, min_speed=5000)
     assert not answer.target.met and (answer.hardware, answer.replicas) == ("b200", 3)
-    assert "No set-up gives 3 users 5,000 tokens/s each" in str(answer)
+    assert "No deployment gives 3 users 5,000 tokens/s each" in str(answer)
 
 
 def test_wafers_are_copied_to_reach_a_speed():
