@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from waferscale.common.errors import InputError
 from waferscale.common.files import PathLike, read_toml
+from waferscale.common.flags import flag
 from waferscale.common.format import excerpt, plain_text
 from waferscale.common.limits import MAX_NESTING
 from waferscale.common.names import find, suggest
@@ -73,9 +74,9 @@ class DeviceFormat(ABC, Generic[D]):
     def is_kind(self, table: Mapping[str, Any]) -> bool:
         return self.kind is None or find(str(table.get("kind")), [self.kind]) is not None
 
-    def load(self, name_or_path: PathLike, what: str = "--hw") -> D:
-        """Load a preset, named in any spelling, or a file. `what` is the option that an error names."""
-        path = self._locate(os.fspath(name_or_path), what, Path())
+    def load(self, name_or_path: PathLike) -> D:
+        """Load a preset, named in any spelling, or a file."""
+        path = self._locate(os.fspath(name_or_path), flag("hw"), Path())
         return self.from_table(read_toml(path), path)
 
     def from_table(self, table: dict[str, Any], path: Path, heirs: tuple[str, ...] = ()) -> D:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from waferscale.common.errors import InputError
+from waferscale.common.flags import flag
 from waferscale.common.format import excerpt
 from waferscale.common.limits import MAX_DIMENSION
 
@@ -52,7 +53,8 @@ class Config:
 
     def wrong(self, key: str, expected: str) -> InputError:
         if not self.has(key):
-            return InputError(f"the config has no {self.path}{key}: add it, or pass --set {self.path}{key}=VALUE")
+            path = self.path + key
+            return InputError(f"the config has no {path}: add it, or pass {flag('set')} {path}=VALUE")
         name = next(name for name in spellings(key) if self.values.get(name) is not None)
         found = "" if isinstance(self.get(key), list) else f", not {excerpt(self.get(key))}"
         return InputError(f"the config's {self.path}{name} must be {expected}{found}")

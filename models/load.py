@@ -10,6 +10,7 @@ from typing import Any
 
 from waferscale.common.errors import InputError
 from waferscale.common.files import read_json
+from waferscale.common.flags import flag
 from waferscale.common.format import excerpt, plain_text
 from waferscale.common.names import find, suggest
 from waferscale.models.catalog import CATALOG, TOY, builtin_names
@@ -95,7 +96,7 @@ def _local(path: Path) -> _Found:
             raise InputError(f"{shown} holds no config.json, so it is not a checkpoint folder.{gguf}")
         path /= "config.json"
     elif path.suffix.lower() == ".gguf":
-        raise InputError(f"{shown}: GGUF is not supported. Use the model's original repository, with --dtype int4.")
+        raise InputError(f"{shown}: GGUF is not supported. Use the original repository, with {flag('dtype')} int4.")
     elif path.suffix.lower() in _WEIGHT_FILES:
         raise InputError(f"{shown} holds weights alone. Pass the folder that has them and their config.json.")
     name = path.parent.name if path.name.lower() == "config.json" else path.stem

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from waferscale.common.errors import InputError
+from waferscale.common.flags import flag
 from waferscale.common.format import excerpt
 from waferscale.common.limits import MAX_LAYERS, MAX_NESTING
 from waferscale.common.names import suggest
@@ -15,6 +16,7 @@ from waferscale.models.config import spellings
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
+_SET = flag("set")
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
 _PER_LAYER = (
@@ -52,7 +54,7 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
         for setting in [overrides] if isinstance(overrides, str) else overrides:
             key, equals, value = str(setting).partition("=")
             if not (equals and key.strip() and value.strip()):
-                raise InputError(f"--set {excerpt(setting)}: write KEY=VALUE, such as num_hidden_layers=40.")
+                raise InputError(f"{_SET} {excerpt(setting)}: write KEY=VALUE, such as num_hidden_layers=40.")
             pairs.append((key, value))
     return {str(key).strip().lower().replace("-", "_"): _typed(str(key), value) for key, value in pairs}
 
@@ -63,7 +65,7 @@ def apply_overrides(config: Mapping[str, Any], settings: Mapping[str, Any]) -> d
     for key, value in settings.items():
         path = key.removeprefix("text_config.").split(".")
         if len(path) > MAX_NESTING:
-            raise InputError(f"--set {excerpt(key)} is nested more than {MAX_NESTING} deep.")
+            raise InputError(f"{_SET} {excerpt(key)} is nested more than {MAX_NESTING} deep.")
         text = result.get("text_config")
         if isinstance(text, Mapping) and (path[0] in text or path[0] not in result):
             result["text_config"] = _with(text, path, value)
@@ -82,8 +84,8 @@ def check_overrides(settings: Mapping[str, Any], original: Mapping[str, Any], as
             continue
         if not (_holds(original, path) or _holds(original, f"text_config.{path}")):
             read = sorted(name for name in asked if "." not in name or "." in path)
-            raise InputError(f"--set: this model does not read {excerpt(key)}. {suggest(path, read)}")
-        notes.append(f"--set {excerpt(key)} has no effect: nothing that is modelled here depends on it.")
+            raise InputError(f"{_SET}: this model does not read {excerpt(key)}. {suggest(path, read)}")
+        notes.append(f"{_SET} {excerpt(key)} has no effect: nothing that is modelled here depends on it.")
     return notes
 
 
@@ -95,7 +97,7 @@ def _typed(key: str, value: Any) -> Any:
         return _WORDS[text.lower()]
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
-    return parse_count(text, f"--set {excerpt(key)}", least=0) if re.match(r"\+?\d", text) else text
+    return parse_count(text, f"{_SET} {excerpt(key)}", least=0) if re.match(r"\+?\d", text) else text
 
 
 def _holds(values: Any, path: str) -> bool:

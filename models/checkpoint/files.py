@@ -6,6 +6,7 @@ from pathlib import Path
 
 from waferscale.common.errors import InputError
 from waferscale.common.files import LFS_POINTER_START, read_json
+from waferscale.common.flags import flag
 from waferscale.common.format import excerpt
 
 SINGLE_FILE = "model.safetensors"
@@ -50,7 +51,7 @@ def shard_names(index: Path) -> list[str]:
 
 def no_weights_error(where: str, file_names: list[str]) -> InputError:
     """Explain why a folder or repository with these files cannot be loaded."""
-    otherwise = "or pass --random-weights to execute the config with seeded weights."
+    otherwise = f"or pass {flag('random_weights')} to execute the config with seeded weights."
     found = {Path(name).suffix.lower(): name for name in sorted(file_names, reverse=True)}
     if ".safetensors" in found:
         return InputError(

@@ -10,6 +10,7 @@ from typing import Any
 
 from waferscale.common.errors import InputError
 from waferscale.common.files import read_json, read_text
+from waferscale.common.flags import flag
 from waferscale.common.format import plain_text
 
 _TEMPLATE_PROGRAM = Path(__file__).with_name("tokenizer_template.py")
@@ -99,7 +100,7 @@ class Tokenizer:
         if not template or not isinstance(template, str):
             raise InputError(
                 f"{self.folder} has no chat template (in tokenizer_config.json or chat_template.jinja). "
-                "Leave out --chat to continue the prompt as it is, or use an instruction-tuned model."
+                f"Leave out {flag('chat')} to continue the prompt as it is, or use an instruction-tuned model."
             )
         return template
 
@@ -116,7 +117,7 @@ class Tokenizer:
         if "error" in answer:
             raise InputError(
                 f"The chat template in {self.folder} failed: {_cause(answer['error'])}. "
-                "Leave out --chat and write the turns in the prompt."
+                f"Leave out {flag('chat')} and write the turns in the prompt."
             )
         return str(answer["text"])
 

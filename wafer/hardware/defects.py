@@ -11,13 +11,14 @@ from dataclasses import dataclass
 
 from waferscale.common.device_file import Source
 from waferscale.common.errors import InputError
+from waferscale.common.flags import flag
 from waferscale.common.format import excerpt
 from waferscale.common.limits import MAX_MESH_SIDE, MAX_SEED
 from waferscale.common.units import Typed, parse_cores, parse_count, parse_number
 from waferscale.wafer.hardware.file import WAFER_FORMAT
 from waferscale.wafer.hardware.spec import Hardware
 
-_OPTION = "--dead-cores"
+_OPTION = flag("dead_cores")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,13 +58,13 @@ def repair(hw: Hardware, dead_cores: Typed, seed: Typed = 0, spare_rows: Typed |
     """
     spares = hw.spare_rows
     if spare_rows is not None:
-        spares = parse_count(spare_rows, "--spare-rows", least=0, most=MAX_MESH_SIDE)
+        spares = parse_count(spare_rows, flag("spare_rows"), least=0, most=MAX_MESH_SIDE)
     rows = hw.height + spares
     if _is_list(str(dead_cores)):
         dead_by_column = _count_listed(dead_cores, hw.width, rows)
     else:
         dead_by_column = _count_drawn(
-            _parse_rate(dead_cores), parse_count(seed, "--seed", least=0, most=MAX_SEED), hw.width, rows
+            _parse_rate(dead_cores), parse_count(seed, flag("seed"), least=0, most=MAX_SEED), hw.width, rows
         )
 
     needed = max(dead_by_column)

@@ -9,6 +9,7 @@ from typing import Any
 from waferscale.common import units
 from waferscale.common.device_file import DeviceFormat, Keys, Source, optional
 from waferscale.common.errors import InputError
+from waferscale.common.flags import flag
 from waferscale.common.limits import MAX_CORE_FIGURE, MAX_MESH_SIDE, MAX_SRAM_BYTES
 from waferscale.wafer.hardware.spec import Hardware
 
@@ -80,7 +81,7 @@ from_table = WAFER_FORMAT.from_table
 
 def override(hw: Hardware, **figures: units.Typed | None) -> Hardware:
     """Apply figures that a user typed as options, such as `mesh="8x8"`."""
-    return WAFER_FORMAT.override(hw, figures, lambda key: "--" + key.replace("_", "-"))
+    return WAFER_FORMAT.override(hw, figures, flag)
 
 
 def as_table(hw: Hardware) -> dict[str, Any]:
