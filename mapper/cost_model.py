@@ -9,13 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from waferscale.mapper.lowering.builder import Builder, Pass
-from waferscale.mapper.lowering.rules import build
+from waferscale.mapper.lowering.rules import RULES, build
 from waferscale.mapper.partition.coarsen import Cluster
 from waferscale.mapper.partition.strips import equal_strips, sides
 from waferscale.mapper.problem import MappingProblem, Shard
-from waferscale.models.ops import MLP, Attention, LMHead
 from waferscale.wafer.analysis.timing import link_latency_cycles, step_cost
-from waferscale.wafer.ir.memory import Buffer, Ints, cdiv, most
+from waferscale.wafer.ir.memory import Buffer, Ints, fewest_cores, most
 from waferscale.wafer.ir.program import DistributedGemm, Region
 
 Grid: TypeAlias = NDArray[Any]
@@ -70,7 +69,7 @@ class CostTable:
     def of(self, shard: Shard) -> ShardCost:
         kind = shard.kind
         if kind not in self._known:
-            builders = [b for b in self._builders() if not (b.shards_tokens and isinstance(shard.op, LMHead))]
+            builders = [b for b in self._builders() if not (b.shards_tokens and shard.op.output().record)]
             for b in builders:
                 build(b, shard)
             self._known[kind] = ShardCost(builders, self.shape)
@@ -88,7 +87,7 @@ class CostTable:
     def shared_table_bytes(self) -> Grid | int:
         """What a stage saves by holding both a tied head and its embedding."""
         ops = self.problem.spec.ops
-        if not (isinstance(ops[-1], LMHead) and ops[-1].tied_to):
+        if ops[-1].owner == ops[-1].name:
             return 0
         table = self.of(Shard.whole(len(ops) - 1, ops[-1])).builder.loads[-1].tile
         return np.asarray(sum(buffer.bytes for buffer in table.buffers))
@@ -144,17 +143,7 @@ def _candidate_sides(problem: MappingProblem) -> tuple[Ints, Ints]:
     common = [*(strips.width for strips in equal_strips(problem)), *(problem.region or ())]
     spaced = np.union1d(np.rint(series).astype(np.int64), common)
 
-    def tightened(size: int, sides: Ints) -> Ints:
-        """The fewest cores that give each the same number of elements as `sides` would."""
-        return np.asarray(cdiv(size, cdiv(size, sides)))
-
     coarse = np.union1d(spaced[spaced <= _EVERY_SIDE], [*spaced[::2], *common])
-    rows = np.union1d(tightened(problem.spec.hidden, spaced), coarse)
-    columns = spaced
-    for op in set(problem.spec.ops):
-        if isinstance(op, Attention):
-            per_head = tightened(cdiv(op.head_dim, 2 if op.rope else 1), np.maximum(spaced // op.kv_heads, 1))
-            columns = np.union1d(columns, op.kv_heads * per_head)
-        elif isinstance(op, MLP):
-            columns = np.union1d(columns, tightened(op.inner, spaced[spaced * 20 > op.inner]))
+    rows = np.union1d(fewest_cores(problem.spec.hidden, spaced), coarse)
+    columns = reduce(np.union1d, (RULES[type(op)].columns(op, spaced) for op in set(problem.spec.ops)), spaced)
     return rows[rows <= longest], columns[columns <= longest]

@@ -1,25 +1,20 @@
-"""What the mapper is asked, and what it answers."""
+"""The mapping problem that the mapper is given, and the mapping that it answers with."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-from waferscale.models.graph import operator_graph
-from waferscale.models.ops import MLP, Attention, Embed, Experts, LMHead, Mixer, Norm, Op, Router
-from waferscale.models.sizes import kv_elements, op_weight_bytes, state_elements, weight_bytes
+from waferscale.models.graph import Graph, PartitionFunction, operator_graph
+from waferscale.models.ops import Op
+from waferscale.models.sizes import kv_elements, state_elements, weight_bytes
 from waferscale.models.spec import ModelSpec
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.memory import BITS
 from waferscale.wafer.ir.program import Region
 
-if TYPE_CHECKING:
-    import networkx as nx
-
 OBJECTIVES = ("latency", "cores", "throughput")
 STRATEGIES = ("optimiser", "first-fit", "random")
 GEMM_ALGORITHMS = ("broadcast", "meshgemm", "cannon", "summa")
-MIXER_SLICES = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,28 +40,32 @@ class MappingProblem:
     """Force one of `GEMM_ALGORITHMS` on prefill, and keep room for its buffers."""
     microbatch: int = 1
     """Keep room for the buffers of this many tokens in one pass."""
+    partition: PartitionFunction | None = None
+    """A user's function makes the cuts, and the mapper only shapes and places its stages."""
 
     @property
     def can_shard_tokens(self) -> bool:
-        """Distributed GEMMs move tokens in fixed blocks, which routed and recurrent operators cannot follow."""
-        return not any(isinstance(op, Router | Mixer) for op in self.spec.ops)
+        """A distributed GEMM moves tokens in fixed blocks, which routed and recurrent operators cannot follow."""
+        return all(op.static_dataflow for op in self.spec.ops)
 
     @cached_property
-    def graph(self) -> "nx.DiGraph[int]":
+    def prefill_ops(self) -> int:
+        """A prompt goes through this many operators: none after the last layer."""
+        return 1 + max(index for index, op in enumerate(self.spec.ops) if op.layer is not None)
+
+    @cached_property
+    def graph(self) -> Graph:
         kv_bytes, activation_bytes = BITS[self.kv_dtype] // 8, BITS[self.activation_dtype] // 8
-        return operator_graph(self.spec, self.context, kv_bytes, activation_bytes)
+        return operator_graph(self.spec, self.context, self.batch, kv_bytes, activation_bytes)
 
     @cached_property
     def op_bytes(self) -> list[int]:
-        """The SRAM that each operator needs for its weights and the whole batch's cache, before any padding."""
-        return [
-            node["sram_bytes"] + (self.batch - 1) * (node["sram_bytes"] - op_weight_bytes(node["op"]))
-            for node in self.graph.nodes.values()
-        ]
+        """The SRAM that each operator needs for its weights and the whole batch's KV cache, before any padding."""
+        return [node["sram_bytes"] for node in self.graph.nodes.values()]
 
     @property
     def cache_bytes(self) -> int:
-        """Of the whole batch, with any recurrent state."""
+        """The KV cache of the whole batch, with any recurrent state."""
         kv, state = kv_elements(self.spec, self.context), state_elements(self.spec)
         return self.batch * (kv * BITS[self.kv_dtype] + state * BITS[self.activation_dtype]) // 8
 
@@ -88,37 +87,26 @@ class MappingProblem:
     def live(self) -> list[dict[str, int]]:
         """The activations that cross a cut before each operator, with their bytes a token."""
         live: list[dict[str, int]] = [{} for _ in range(len(self.spec.ops) + 1)]
+        place = {name: index for index, name in enumerate(self.graph)}
         for writer, reader, edge in self.graph.edges(data=True):
-            for index in range(writer + 1, reader + 1):
-                live[index] |= dict.fromkeys(edge["activations"], edge["bytes"])
+            for index in range(place[writer] + 1, place[reader] + 1):
+                live[index][edge["activation"]] = edge["bytes"]
         return live
 
     @cached_property
     def kept_on_roots(self) -> frozenset[str]:
         """The activations that only norms read, such as the residual. No matmul needs copies of them."""
         ops = self.spec.ops
-        multiplied = {op.reads for op in ops if not isinstance(op, Norm)}
-        return frozenset(op.reads for op in ops if isinstance(op, Norm)) - multiplied
+        return frozenset(op.reads for op in ops) - {op.reads for op in ops if op.multiplies_input}
 
     def activations(self, shards: Iterable["Shard"]) -> frozenset[str]:
-        """Those that a stage of these shards uses, and those that only pass through it."""
+        """Name the activations that a stage of these shards uses, and those that only pass through it."""
         return frozenset(name for shard in shards for name in (*self.live[shard.index], shard.op.writes))
-
-
-def extent(op: Op) -> tuple[int, int]:
-    """The two dimensions along which an operator can be split between stages, each part adding to its result."""
-    if isinstance(op, Attention):
-        return op.kv_heads, op.heads // op.kv_heads
-    if isinstance(op, MLP):
-        return op.experts if isinstance(op, Experts) else 1, op.inner
-    if isinstance(op, Embed | LMHead):
-        return 1, op.rows if isinstance(op, Embed) else op.vocab
-    return 1, MIXER_SLICES if isinstance(op, Mixer) else 1
 
 
 @dataclass(frozen=True)
 class Shard:
-    """The part of operator number `index` that one stage holds: ranges of the two dimensions of its `extent`."""
+    """The part of operator number `index` that one stage holds: ranges of its two `shard_axes`."""
 
     index: int
     op: Op
@@ -127,7 +115,7 @@ class Shard:
 
     @staticmethod
     def whole(index: int, op: Op) -> "Shard":
-        outer, inner = extent(op)
+        outer, inner = op.shard_axes()
         return Shard(index, op, range(outer), range(inner))
 
     @property
@@ -136,7 +124,7 @@ class Shard:
 
     @property
     def last(self) -> bool:
-        return (self.outer.stop, self.inner.stop) == extent(self.op)
+        return (self.outer.stop, self.inner.stop) == self.op.shard_axes()
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -145,7 +133,7 @@ class Shard:
 
     @property
     def name(self) -> str:
-        ranges = zip((self.outer, self.inner), extent(self.op), strict=True)
+        ranges = zip((self.outer, self.inner), self.op.shard_axes(), strict=True)
         return self.op.name + "".join(f"[{part.start}:{part.stop}]" for part, size in ranges if len(part) < size)
 
 

@@ -12,7 +12,7 @@ from waferscale.common.units import parse_count
 from waferscale.mapper.diagnose import Failure, NoFit
 from waferscale.mapper.lowering.lower import decode_program
 from waferscale.mapper.lowering.verify import InvalidProgram, OverBudget, verify_regions
-from waferscale.mapper.problem import Mapping, MappingProblem, PlacedStage, Shard, extent, title
+from waferscale.mapper.problem import Mapping, MappingProblem, PlacedStage, Shard, title
 from waferscale.wafer.ir.program import Region
 
 _SIDES = {
@@ -53,7 +53,7 @@ def read_stages(problem: MappingProblem, tables: object, where: str) -> Mapping:
 
 
 def _entry(shard: Shard) -> str | dict[str, Any]:
-    parts = zip(("outer", "inner"), (shard.outer, shard.inner), extent(shard.op), strict=True)
+    parts = zip(("outer", "inner"), (shard.outer, shard.inner), shard.op.shard_axes(), strict=True)
     cuts = {key: [part.start, part.stop] for key, part, size in parts if len(part) < size}
     return {"name": shard.op.name, **cuts} if cuts else shard.op.name
 
@@ -80,7 +80,7 @@ def _shard(problem: MappingProblem, indices: dict[str, int], entry: object, wher
         hint = f"Did you mean {near[0]!r}?" if near else "Was the mapping saved for another model?"
         raise InputError(f"{where}: {problem.spec.name} has no operator {excerpt(name)}. {hint}")
     op = problem.spec.ops[indices[name]]
-    return Shard(indices[name], op, *_ranges(table, extent(op), f"{where}: {name}"))
+    return Shard(indices[name], op, *_ranges(table, op.shard_axes(), f"{where}: {name}"))
 
 
 def _ranges(table: dict[str, Any], sizes: tuple[int, int], where: str) -> Iterator[range]:
@@ -100,7 +100,7 @@ def _check_order(problem: MappingProblem, shards: Sequence[Shard], where: str) -
         if (shard.index, shard.inner.start) != (index, inner) or not carries_on:
             due = "nothing more" if index == len(ops) else "the rest of " * bool(inner or outer) + ops[index].name
             raise InputError(f"{where}: {shard.name} comes where {due} is due. List each operator once, in order.")
-        outer, inner = shard.outer, shard.inner.stop % extent(shard.op)[1]
+        outer, inner = shard.outer, shard.inner.stop % shard.op.shard_axes()[1]
         if shard.last:
             index, outer = index + 1, range(0)
     if index < len(ops):

@@ -15,12 +15,10 @@ from numpy.typing import NDArray
 
 from waferscale.common.bisection import largest_near
 from waferscale.mapper.lowering.allocate import reusing
-from waferscale.mapper.lowering.attention import longest_chunk
 from waferscale.mapper.lowering.builder import Builder, Pass
-from waferscale.mapper.lowering.lower import decode_program, prefill_ops, prefill_program
-from waferscale.mapper.lowering.rules import build
+from waferscale.mapper.lowering.lower import decode_program, prefill_program
+from waferscale.mapper.lowering.rules import RULES, build
 from waferscale.mapper.problem import Mapping, PlacedStage, Shard
-from waferscale.models.ops import Attention
 from waferscale.wafer.analysis.timing import Cost, PassTime, program_step_cost, step_cost, time_pass
 from waferscale.wafer.analysis.traffic import Passes
 from waferscale.wafer.ir.memory import cdiv
@@ -125,15 +123,11 @@ def _spans(mapping: Mapping, tokens: int) -> int:
 
 def _prefill_plan(mapping: Mapping, tokens: int) -> tuple[str, int]:
     """A product that is asked for gets the largest chunk that fits; otherwise the cycle model picks both."""
-    problem, sizer = mapping.problem, _Sizer(mapping, prefill_ops(mapping.problem))
+    problem, sizer = mapping.problem, _Sizer(mapping, mapping.problem.prefill_ops)
     longest = min(
-        (
-            longest_chunk(shard.op, problem.context, stage.region.rows, tokens)
-            for stage in mapping.stages
-            for shard in stage.shards
-            if isinstance(shard.op, Attention)
-        ),
-        default=tokens,
+        RULES[type(shard.op)].longest_chunk(shard.op, problem.context, stage.region.rows, tokens)
+        for stage in mapping.stages
+        for shard in stage.shards
     )
 
     def largest(product: str) -> int:

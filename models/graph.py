@@ -1,46 +1,70 @@
-"""The operator graph that the mapper partitions."""
+"""The operator graph: a networkx DAG whose edges are the activations that operators pass on."""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import TypeAlias
+
 import networkx as nx
 
-from waferscale.models.ops import Attention, Embed, Mixer, Norm, Op, Router
-from waferscale.models.sizes import active_share, op_kv_elements, op_state_elements, op_weight_bytes
+from waferscale.common.errors import InputError
+from waferscale.common.format import excerpt
 from waferscale.models.spec import ModelSpec
 
-ROUTE_BYTES = 8
-"""For each chosen expert: a 32-bit index and a 32-bit weight."""
+Graph: TypeAlias = "nx.DiGraph[str]"
+PartitionFunction: TypeAlias = Callable[[Graph], Iterable[Iterable[str]]]
+"""A user's partitioner takes the operator graph and gives the stages in order, each as its nodes."""
 
 
-def operator_graph(spec: ModelSpec, context: int, kv_bytes: int, activation_bytes: int) -> nx.DiGraph[int]:
-    """A DAG whose node i is `spec.ops[i]`. `kv_bytes` and `activation_bytes` are the sizes of one element.
+def operator_graph(spec: ModelSpec, context: int, batch: int, kv_bytes: int, activation_bytes: int) -> Graph:
+    """Build the DAG, whose nodes are the operators' names. `kv_bytes` and `activation_bytes` are those of one element.
 
-    A node has `op`, `sram_bytes` (weights, and one sequence's cache and state) and `macs` (for one token with the
-    cache full). An edge runs from the last writer of a register to an operator that needs it, and has `activations`
-    and `bytes` (for one token).
+    A node has `kind`, `layer`, `sram_bytes` (its weights, and the batch's KV cache and state) and `macs` (for one token
+    with the cache full). An edge runs from the last writer of an `activation` to a reader, and has its `bytes` a token.
     """
-    graph: nx.DiGraph[int] = nx.DiGraph()
-    writers: dict[str, int] = {}
-    for index, op in enumerate(spec.ops):
-        held_bytes = op_kv_elements(op, context) * kv_bytes + op_state_elements(op) * activation_bytes
-        graph.add_node(index, op=op, sram_bytes=op_weight_bytes(op) + held_bytes, macs=_macs(op, context))
-        for name in op.inputs():
-            writer = spec.ops[writers[name]]
-            size = ROUTE_BYTES * writer.chosen if isinstance(writer, Router) else writer.hidden * activation_bytes
-            graph.add_edge(writers[name], index, activations=(name,), bytes=size)
-        writers[op.writes] = index
+    graph: Graph = nx.DiGraph()
+    writers: dict[str, str] = {}
+    for op in spec.ops:
+        held = batch * (op.kv_elements(context) * kv_bytes + op.state_elements() * activation_bytes)
+        macs = op.matmul_macs() + op.attention_macs() * op.attended(context) + 2 * op.state_elements()
+        graph.add_node(op.name, kind=op.kind, layer=op.layer, sram_bytes=op.weight_bytes + held, macs=macs)
+        for each in map(spec.activations.__getitem__, op.inputs()):
+            size = each.width * (4 if each.record else activation_bytes)
+            graph.add_edge(writers[each.name], op.name, activation=each.name, bytes=size)
+        writers[op.writes] = op.name
     return graph
 
 
-def _macs(op: Op, context: int) -> int:
-    if isinstance(op, Embed):
-        return 0
-    if isinstance(op, Norm):
-        return 2 * op.hidden  # The sum of squares, then the gain.
-    macs = active_share(op, sum(tensor.size for tensor in op.matrices()))
-    if isinstance(op, Attention):
-        macs += 2 * op.heads * op.head_dim * min(context, op.window or context)
-    elif isinstance(op, Mixer):
-        macs += op.heads * (op.cache_features + op.value_features) * min(context, op.attended or context)
-        macs += 2 * op.state_elements + op.conv_elements  # The state is updated, then read out.
-    return macs
+def check_partition(graph: Graph, stages: object) -> list[list[str]]:
+    """Refuse stages that are no acyclic partition of the graph, and give each stage's nodes in an order that runs."""
+    if not isinstance(stages, Iterable) or isinstance(stages, str):
+        raise InputError(f"A partition must be a list of stages, each a list of nodes, not {excerpt(stages)}.")
+    parts = []
+    for number, stage in enumerate(stages):
+        if not isinstance(stage, Iterable) or isinstance(stage, str) or not (nodes := list(stage)):
+            raise InputError(f"Stage {number} of the partition must list at least one node, not be {excerpt(stage)}.")
+        for node in (node for node in nodes if node not in graph):
+            raise InputError(f"Stage {number} of the partition has {excerpt(node)}, which is no node of the graph.")
+        parts.append(nodes)
+    if not nx.community.is_partition(graph, parts):
+        counts = Counter(node for part in parts for node in part)
+        node = next(node for node in graph if counts[node] != 1)
+        raise InputError(f"A partition holds each operator once, and this one holds {node} {counts[node]} times.")
+    stage_of = {node: number for number, part in enumerate(parts) for node in part}
+    for number, part in enumerate(parts):
+        for writer, reader in nx.edge_boundary(graph, part):
+            if stage_of[reader] < number:
+                raise InputError(
+                    f"The partition runs backwards: {reader}, in stage {stage_of[reader]}, "
+                    f"needs the result of {writer}, in stage {number}."
+                )
+    place = {node: index for index, node in enumerate(graph)}
+    return [list(nx.lexicographical_topological_sort(graph.subgraph(part), place.__getitem__)) for part in parts]
+
+
+def reordered(spec: ModelSpec, names: Iterable[str]) -> ModelSpec:
+    """Put the operators in another topological order. Any is safe: no family overwrites an activation still in use."""
+    ops = {op.name: op for op in spec.ops}
+    return replace(spec, ops=tuple(ops[name] for name in names))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from waferscale.models.checkpoint.layout import Parameter, parameters
-from waferscale.models.ops import Embed, LMHead
+from waferscale.models.ops import Embed
 from waferscale.models.spec import ModelSpec
 
 # One random byte picks one of these quantiles, which is several times faster than drawing a normal variate.
@@ -26,7 +26,7 @@ class RandomWeights:
 
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         self._parameters = {parameter.name: parameter for parameter in parameters(spec)}
-        self._tied = any(isinstance(op, LMHead) and op.tied_to for op in spec.ops)
+        self._tied = any(op.owner != op.name for op in spec.ops)
         self._layers = max(spec.layers, 1)
         self._seed = seed
 

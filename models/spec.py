@@ -1,9 +1,10 @@
 """A model as the rest of the project sees it: an ordered list of operators."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
-from waferscale.models.ops import Op
+from waferscale.models.ops import Activation, Op
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class ModelSpec:
     eos_ids: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
     """What a report should tell the user, such as the proportions of a model that does not exist yet."""
+
+    @cached_property
+    def activations(self) -> dict[str, Activation]:
+        """The activations by name, each as wide as its widest writer makes it."""
+        return {each.name: each for each in sorted((op.output() for op in self.ops), key=lambda each: each.width)}
 
 
 class Weights(Protocol):

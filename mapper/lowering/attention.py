@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from waferscale.mapper.lowering.builder import Builder
 from waferscale.models.ops import Attention
-from waferscale.wafer.ir.memory import Buffer, Heads, Sharding, Size, cdiv, least, most
+from waferscale.wafer.ir.memory import Buffer, Heads, Ints, Sharding, Size, cdiv, fewest_cores, least, most
 from waferscale.wafer.ir.operations import ApplyRope, KVUpdate, Linear, Moments, Normalise, Scores, Softmax, Values
 from waferscale.wafer.ir.program import Group, KVScatter
 
@@ -20,6 +20,11 @@ def longest_chunk(op: Attention, context: int, rows: int, prompt: int) -> int:
     """The most tokens that one pass may append without overwriting any that its first token still sees."""
     room = int(cache_slots(op, context, rows)) * rows
     return prompt if prompt <= room or not op.window else room - op.window + 1
+
+
+def head_columns(op: Attention, counts: Ints) -> Ints:
+    """Give every KV head the same number of columns."""
+    return op.kv_heads * fewest_cores(cdiv(op.head_dim, 2 if op.rope else 1), most(counts // op.kv_heads, 1))
 
 
 def attend(b: Builder, op: Attention) -> tuple[Buffer, Sharding]:

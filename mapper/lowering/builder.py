@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from waferscale.mapper.problem import MappingProblem, Shard
-from waferscale.models.ops import Router, Tensor, WeightFormat
+from waferscale.models.ops import Tensor
 from waferscale.wafer.analysis.timing import FASTEST, fastest_reduce
 from waferscale.wafer.ir.memory import (
     BITS,
@@ -77,7 +77,7 @@ class Builder:
         self.scratch: list[Buffer] = []
         self.origin = Origin("", "")
         self._roots_of: Group | None = None
-        self.hidden = Even("y", 0, problem.spec.hidden, cdiv(problem.spec.hidden, rows))
+        self.hidden = self.over_rows(problem.spec.hidden)
 
     def begin(self, shard: Shard, origin: Origin) -> None:
         self.shard, self.origin = shard, origin
@@ -89,6 +89,9 @@ class Builder:
 
     def along(self, axis: Axis) -> Group:
         return Group(axis, self.columns if axis == "x" else self.rows)
+
+    def over_rows(self, width: int) -> Even:
+        return Even("y", 0, width, cdiv(width, self.rows))
 
     def over_columns(self, part: range) -> Even:
         return Even("x", part.start, part.stop, cdiv(len(part), self.columns))
@@ -105,14 +108,11 @@ class Builder:
 
     def activation(self, name: str) -> Buffer:
         if name not in self.activations:
-            if name == "best":
-                buffer = self._buffer(name, "buffers", "fp32", (self.work.tokens, 2))
-            elif name == "route":
-                router = next(op for op in self.problem.spec.ops if isinstance(op, Router))
-                width = 2 * router.chosen + (not router.renormalise)
-                buffer = self._buffer(name, "buffers", "fp32", (self.work.tokens, width))
+            value = self.problem.spec.activations[name]
+            if value.record:
+                buffer = self._buffer(name, "buffers", "fp32", (self.work.tokens, value.width))
             else:
-                buffer = self._vector(name, self.hidden.size, self.along("x"), None)
+                buffer = self._vector(name, self.over_rows(value.width).size, self.along("x"), None)
             self.activations[name] = buffer
         return self.activations[name]
 
@@ -123,17 +123,17 @@ class Builder:
 
     def matrix(self, parts: Sequence[tuple[str, Sharding]], inputs: Sharding, experts: range | None = None) -> Tile:
         """One tile for the operator's matrices named in `parts`, which shard their input."""
-        return self._tile(parts, inputs, experts, self.shard.op.matrix_format)
+        return self._tile(parts, inputs, experts)
 
     def values(self, parts: Sequence[tuple[str, Sharding]], experts: range | None = None) -> Tile:
         """One tile for the operator's vectors named in `parts`."""
-        return self._tile(parts, None, experts, self.shard.op.vector_format)
+        return self._tile(parts, None, experts)
 
     def store(self, tensor: Tensor) -> None:
         """Give a home to parameters that no step reads."""
         width = tensor.shape[-1] if tensor.size >= _LARGE_TENSOR else 1
         parts = [(tensor.role, self.over_columns(range(tensor.size // width)))]
-        self._tile(parts, Even("y", 0, width, cdiv(width, self.rows)), None, self.shard.op.vector_format)
+        self._tile(parts, self.over_rows(width), None)
 
     def constant(self, name: str, values: tuple[float, ...], sharding: Sharding) -> Tile:
         tile = Tile(self.keep(name, "weights", "fp32", (1, sharding.size, 1)))
@@ -205,14 +205,10 @@ class Builder:
         dtype = dtype or self.problem.activation_dtype
         return Buffer(name, self.stage, use, dtype, bits or BITS[dtype], shape)
 
-    def _tile(
-        self,
-        parts: Sequence[tuple[str, Sharding]],
-        inputs: Sharding | None,
-        experts: range | None,
-        stored: WeightFormat,
-    ) -> Tile:
-        name = "+".join(role for role, _ in parts)
+    def _tile(self, parts: Sequence[tuple[str, Sharding]], inputs: Sharding | None, experts: range | None) -> Tile:
+        """Matrices that are fused into one tile are all stored in the widest of their types."""
+        op, name = self.shard.op, "+".join(role for role, _ in parts)
+        stored = max((op.format_of(role) for role, _ in parts), key=lambda each: each.bits)
         copies, outputs = len(experts) if experts else 1, sum(sharding.size for _, sharding in parts)
         width = inputs.size if inputs else 1
         tile = Tile(self.keep(name, "weights", stored.name, (copies, outputs, width), stored.bits))
@@ -222,8 +218,7 @@ class Builder:
             dtype = f"{bits}-bit scale and zero" if stored.zero_bits else _SCALE_TYPES[bits]
             shape = copies, cdiv(outputs, stored.block), cdiv(width, group)
             tile = Tile(tile.values, self.keep(f"{name}.scales", "weights", dtype, shape, bits), group)
-        op = self.shard.op
-        prefix = getattr(op, "tied_to", None) or op.name + (".{}" if experts else "")
+        prefix = op.owner + (".{}" if experts else "")
         self.loads.append(
             Load(tile, tuple((f"{prefix}.{role}", sharding) for role, sharding in parts), inputs, experts)
         )

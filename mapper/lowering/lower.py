@@ -19,11 +19,7 @@ def decode_program(mapping: Mapping, tokens: int, span: int) -> Program:
 
 def prefill_program(mapping: Mapping, tokens: int, span: int, algorithm: str) -> Program:
     """`tokens` consecutive tokens of one sequence into the cache. Nothing after the last layer runs."""
-    return _lower(mapping, Pass(tokens, span, algorithm), prefill_ops(mapping.problem))
-
-
-def prefill_ops(problem: MappingProblem) -> int:
-    return 1 + max(index for index, op in enumerate(problem.spec.ops) if op.layer is not None)
+    return _lower(mapping, Pass(tokens, span, algorithm), mapping.problem.prefill_ops)
 
 
 def crossing(problem: MappingProblem, shard: Shard) -> list[str]:
@@ -80,12 +76,13 @@ def transfers(sender: Builder, receiver: Builder, here: PlacedStage, there: Plac
     copies: list[Step] = []
     steps: list[Step] = []
     for name in crossing(problem, there.shards[0]):
+        value = problem.spec.activations[name]
         step = Transfer(
             origin=origin,
             stage=sender.stage,
             source=sender.activation(name),
             target=receiver.activation(name),
-            features=None if name in ("route", "best") else problem.spec.hidden,
+            features=None if value.record else value.width,
             follows=bool(steps),
         )
         if sender.shards_tokens:

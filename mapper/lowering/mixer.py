@@ -1,9 +1,8 @@
 """The generic stateful operator on a rectangle: every byte is placed, and the work is of about the right size."""
 
 from waferscale.mapper.lowering.builder import Builder
-from waferscale.mapper.problem import MIXER_SLICES
-from waferscale.models.ops import Mixer
-from waferscale.wafer.ir.memory import Buffer, Even, Sharding, cdiv, least, most
+from waferscale.models.ops.mixer import MIXER_SLICES, Mixer
+from waferscale.wafer.ir.memory import Buffer, Sharding, cdiv, least, most
 from waferscale.wafer.ir.operations import Approximate, Linear, Work
 
 _SCORES_AT_ONCE = 512
@@ -22,7 +21,7 @@ def mix(b: Builder, op: Mixer) -> tuple[Buffer, Sharding]:
     for tensor in op.between:
         width = tensor.shape[-1]
         outputs = b.over_columns(_part(b, tensor.size // width))
-        tile = b.matrix([(tensor.role, outputs)], Even("y", 0, width, cdiv(width, b.rows)))
+        tile = b.matrix([(tensor.role, outputs)], b.over_rows(width))
         source, latest = latest, b.vector(tensor.role, tile.outputs, b.along("y"))
         b.compute(Approximate((source, *tile.buffers), latest, Work(tile.inputs, tile.outputs, tile.values)))
         b.allreduce(latest, b.along("y"))
@@ -30,7 +29,7 @@ def mix(b: Builder, op: Mixer) -> tuple[Buffer, Sharding]:
         _attend(b, op, latest)
     features = b.over_columns(_part(b, op.outward.shape[-1] if op.outward else 1))
     mixed = b.vector("mixed", features.size, b.along("y"))
-    if held := len(_part(b, op.state_elements + op.conv_elements)):
+    if held := len(_part(b, op.state_elements())):
         state = b.keep("state", "cache", None, (b.problem.batch, cdiv(held, b.rows * b.columns)))
         b.compute(Approximate((latest, state), mixed, Work(_STATE_PASSES, state.width, state)))
         b.allreduce(mixed, b.along("y"))
@@ -52,8 +51,7 @@ def _attend(b: Builder, op: Mixer, queries: Buffer) -> None:
     capacity = cdiv(b.problem.context * fraction, MIXER_SLICES * b.rows)
     cache = b.keep("cache", "cache", b.problem.kv_dtype, (b.problem.batch, capacity, features))
     slots, most_slots = (
-        cdiv(min(span, op.attended or span) * fraction, MIXER_SLICES * b.rows)
-        for span in (b.work.span, b.problem.context)
+        cdiv(op.attended(span) * fraction, MIXER_SLICES * b.rows) for span in (b.work.span, b.problem.context)
     )
     heads = least(max(op.heads, 1), most(_SCORES_AT_ONCE // most_slots, 1))
     turns = cdiv(max(op.heads, 1), heads)

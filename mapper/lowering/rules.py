@@ -1,15 +1,15 @@
-"""How each operator runs on a rectangle of cores."""
+"""The lowering rules: how each operator runs on a rectangle of cores."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-from waferscale.mapper.lowering.attention import attend
+from waferscale.mapper.lowering.attention import attend, head_columns, longest_chunk
 from waferscale.mapper.lowering.builder import Builder
 from waferscale.mapper.lowering.mixer import mix
 from waferscale.mapper.problem import Shard
 from waferscale.models.ops import MLP, Attention, Embed, Experts, LMHead, Mixer, Norm, Op, Router
-from waferscale.wafer.ir.memory import Buffer, Sharding, Tile
+from waferscale.wafer.ir.memory import Buffer, Ints, Sharding, Tile, fewest_cores
 from waferscale.wafer.ir.operations import (
     Activate,
     Add,
@@ -29,12 +29,11 @@ from waferscale.wafer.ir.program import HostRead, HostWrite, Multicast, Origin
 def build(b: Builder, shard: Shard) -> None:
     """Leave the shard's steps in `b.steps` and its scratch in `b.scratch`."""
     op = shard.op
-    operator = op.kind if isinstance(op, Mixer) else type(op).__name__.lower().removeprefix("lm")
-    b.begin(shard, Origin(shard.name, operator, op.layer, approximate=isinstance(op, Mixer)))
+    b.begin(shard, Origin(shard.name, op.kind, op.layer, op.approximate))
     if shard.first:
         for tensor in op.extras:
             b.store(tensor)
-    _RULES[type(op)](b, op)
+    RULES[type(op)].lower(b, op)
 
 
 @contextmanager
@@ -44,7 +43,7 @@ def _result(b: Builder, op: Op, **when: Any) -> Iterator[Buffer]:
     if b.shard.first and not op.adds:
         yield activation
     else:
-        output = b.vector("output", b.hidden.size, rows)
+        output = b.vector("output", activation.width, rows)
         yield output
         with b.on_roots(rows):
             b.compute(Add(output, activation), **when)
@@ -158,13 +157,27 @@ def _head(b: Builder, op: LMHead) -> None:
         b.emit(HostRead, source=best, what="token")
 
 
-_RULES: dict[type[Op], Callable[[Builder, Any], None]] = {
-    Embed: _embed,
-    Norm: _norm,
-    Attention: _attention,
-    Mixer: _mixer,
-    MLP: _mlp,
-    Router: _router,
-    Experts: _experts,
-    LMHead: _head,
+def _inner_columns(op: MLP, counts: Ints) -> Ints:
+    return fewest_cores(op.inner, counts[counts * 20 > op.inner])
+
+
+class Rule(NamedTuple):
+    """All that the mapper knows of one type of operator, beyond what the operator itself declares."""
+
+    lower: Callable[[Builder, Any], None]
+    columns: Callable[[Any, Ints], Ints] = lambda op, counts: counts
+    """Near these counts of columns, it gives those on which the operator pads least. The search tries them too."""
+    longest_chunk: Callable[[Any, int, int, int], int] = lambda op, context, rows, prompt: prompt
+    """It limits the tokens of a prompt that one pass may take."""
+
+
+RULES: dict[type[Op], Rule] = {
+    Embed: Rule(_embed),
+    Norm: Rule(_norm),
+    Attention: Rule(_attention, head_columns, longest_chunk),
+    Mixer: Rule(_mixer),
+    MLP: Rule(_mlp, _inner_columns),
+    Router: Rule(_router),
+    Experts: Rule(_experts, _inner_columns),
+    LMHead: Rule(_head),
 }

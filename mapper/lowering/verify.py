@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from waferscale.common.errors import WaferscaleError
 from waferscale.mapper.lowering.allocate import lifetimes
-from waferscale.models.ops import LMHead
 from waferscale.models.spec import ModelSpec
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.memory import Buffer
@@ -138,7 +137,6 @@ def _homes(program: Program, spec: ModelSpec) -> None:
         for name, sharding in load.parts:
             housed[name.replace(".{}", "")] += sharding.covered(cores[sharding.axis]) * each
     for op in spec.ops:
-        owner = op.tied_to if isinstance(op, LMHead) and op.tied_to else op.name
-        for tensor in (*op.matrices(), *op.vectors(), *op.extras):
-            if (missing := tensor.size - housed[f"{owner}.{tensor.role}"]) > 0:
-                raise InvalidProgram(f"{missing:,} weights of {owner}.{tensor.role} are on no core.")
+        for tensor in op.tensors():
+            if (missing := tensor.size - housed[f"{op.owner}.{tensor.role}"]) > 0:
+                raise InvalidProgram(f"{missing:,} weights of {op.owner}.{tensor.role} are on no core.")

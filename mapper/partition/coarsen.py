@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from waferscale.common.errors import InputError
 from waferscale.common.limits import MAX_REGIONS
-from waferscale.mapper.problem import MappingProblem, Shard, extent
+from waferscale.mapper.problem import MappingProblem, Shard
 from waferscale.wafer.ir.memory import cdiv
 
 _LIGHT = 8
@@ -31,7 +31,7 @@ class Cluster:
 
 def coarsen(problem: MappingProblem) -> list[Cluster]:
     if problem.region and not problem.layers_per_stage:
-        layers = [index for index in problem.graph if problem.spec.ops[index].layer is not None]
+        layers = [index for index, op in enumerate(problem.spec.ops) if op.layer is not None]
         if (
             stages := sum(problem.op_bytes[index] for index in layers) // _room_bytes(problem, layers[0])
         ) > MAX_REGIONS:
@@ -39,7 +39,7 @@ def coarsen(problem: MappingProblem) -> list[Cluster]:
                 f"--region {problem.region[0]}x{problem.region[1]} would cut the model into over {stages:,} stages, "
                 f"and the limit is {MAX_REGIONS:,}. Choose a larger region."
             )
-    pieces = [piece for index in problem.graph for piece in _split(problem, index)]
+    pieces = [piece for index in range(len(problem.spec.ops)) for piece in _split(problem, index)]
     cuts = [0, *(at for at in range(1, len(pieces)) if _may_cut(problem, pieces[at - 1], pieces[at])), len(pieces)]
     clusters = []
     for start, stop in pairwise(cuts):
@@ -59,7 +59,7 @@ def merge(clusters: Sequence[Cluster]) -> tuple[Shard, ...]:
             last = shards[-1] if shards and shards[-1].index == piece.index else None
             if last and last.outer == piece.outer:
                 shards[-1] = replace(last, inner=range(last.inner.start, piece.inner.stop))
-            elif last and last.inner == piece.inner and len(piece.inner) == extent(piece.op)[1]:
+            elif last and last.inner == piece.inner and len(piece.inner) == piece.op.shard_axes()[1]:
                 shards[-1] = replace(last, outer=range(last.outer.start, piece.outer.stop))
             else:
                 shards.append(piece)
@@ -82,7 +82,7 @@ def _split(problem: MappingProblem, index: int) -> Iterator[Shard]:
     room, size = _room_bytes(problem, index), problem.op_bytes[index]
     stages = problem.needed_bytes / room
     count = cdiv(size * (16 if stages <= 64 else 8 if stages <= 512 else 4), room)
-    outer, inner = extent(whole.op)
+    outer, inner = whole.op.shard_axes()
     if outer > 1 and (inner == 1 or 2 * size <= outer * room):
         yield from (replace(whole, outer=part) for part in _parts(outer, count))
     else:  # Even one expert, or one KV head, is a large part of a wafer.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import EllipsisType
 
-from waferscale.models.ops import Experts, LMHead, Op
+from waferscale.models.ops import Experts, Op
 from waferscale.models.spec import ModelSpec
 
 
@@ -34,7 +34,7 @@ class TensorSource:
 
 def parameters(spec: ModelSpec) -> Iterator[Parameter]:
     for op in spec.ops:
-        if isinstance(op, LMHead) and op.tied_to:
+        if op.owner != op.name:
             continue
         for tensor in (*op.matrices(), *op.vectors()):
             if isinstance(op, Experts):

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from waferscale.common.errors import InputError
 from waferscale.models.checkpoint.files import StoredTensor, stored_tensors
 from waferscale.models.checkpoint.layout import LAYOUTS, Parameter, TensorSource, parameters, sources
-from waferscale.models.ops import LMHead
 from waferscale.models.spec import ModelSpec, Weights
 
 _Reader = Callable[[], NDArray[Any]]
@@ -45,7 +44,7 @@ def open_checkpoint(folder: Path, spec: ModelSpec) -> Weights:
         if tensor.key.endswith(_PACKED_ENDINGS):
             raise InputError(f"{folder} holds packed GPTQ or AWQ weights ({tensor.key}). {_USE_UNQUANTISED}")
     # A tied table is saved once, under either of its names.
-    if "lm_head.weight" in stored and any(isinstance(op, LMHead) and op.tied_to for op in spec.ops):
+    if "lm_head.weight" in stored and any(op.owner != op.name for op in spec.ops):
         for key in ("embed_tokens.weight", "wte.weight"):
             stored.setdefault(key, stored["lm_head.weight"])
     return _Checkpoint({p.name: _find(folder, stored, spec.family, p) for p in parameters(spec)})

@@ -9,7 +9,6 @@ from waferscale.common.names import suggest
 from waferscale.models.config import MAX_POSITIONS, Config
 from waferscale.models.families import dense, executed, gemma, hybrid, sparse
 from waferscale.models.families.blocks import Stack
-from waferscale.models.ops import Mixer
 from waferscale.models.quantization.formats import choose_format, half_format, quantise, read_quantization
 from waferscale.models.spec import ModelSpec
 
@@ -65,14 +64,14 @@ def read_spec(config: Config, name: str, dtype: str | None = None) -> ModelSpec:
     FAMILIES[family](stack)
     ops, storage, notes = stack.ops, matrix_format.name, list[str]()
     if dtype is None and config.get("quantization_config"):
-        ops, storage, notes = quantise(ops, read_quantization(config.section("quantization_config")))
+        ops, storage = quantise(ops, read_quantization(config.section("quantization_config")))
     if not config.flag("is_causal", True):
         stack.cannot_execute("its attention is not causal")
     if family in EXECUTED:
         notes += [f"This model can be mapped but not executed: {reason}." for reason in stack.obstacles]
     if config.has("text_config"):
         notes.append("Only the language model is counted: no vision or audio tower.")
-    if kinds := dict.fromkeys(op.kind for op in ops if isinstance(op, Mixer)):
+    if kinds := dict.fromkeys(op.kind for op in ops if op.approximate):
         notes.append(f"Sizes are exact, but timing is approximate for: {', '.join(kinds)}.")
     return ModelSpec(
         name=name,

@@ -10,11 +10,11 @@ from waferscale.common.limits import MAX_EXPERTS, MAX_LAYERS
 from waferscale.models.config import MAX_HEAD_DIM, MAX_POSITIONS, Config
 from waferscale.models.ops import (
     MLP,
-    Activation,
     Attention,
     Embed,
     Experts,
     LMHead,
+    Nonlinearity,
     Norm,
     Op,
     Rope,
@@ -28,7 +28,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 BEFORE_NORM: dict[str, Any] = {"writes": "y", "adds": False}
 """The fields of an operator whose output goes through `Stack.post_norm`."""
 
-_ACTIVATIONS: dict[str, Activation] = {
+_ACTIVATIONS: dict[str, Nonlinearity] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu_tanh"),
@@ -128,7 +128,7 @@ class Stack:
         """The fields of an attention that has a bias on all four projections, or on none."""
         return dict.fromkeys(("qkv_bias", "out_bias"), self.config.flag(key, default))
 
-    def activation(self, key: str = "hidden_act", default: str = "silu") -> Activation:
+    def activation(self, key: str = "hidden_act", default: str = "silu") -> Nonlinearity:
         name = self.config.text(key, default).strip().lower()
         if name not in _ACTIVATIONS:
             self.cannot_execute(f"its {key} is {excerpt(name)}, which has no kernel")

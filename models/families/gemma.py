@@ -5,7 +5,7 @@ from typing import Any
 from waferscale.models.config import MAX_HEAD_DIM
 from waferscale.models.families.blocks import BEFORE_NORM, SLIDING, Stack
 from waferscale.models.families.mixers import matrices, vectors
-from waferscale.models.ops import Activation, Mixer, Tensor
+from waferscale.models.ops import Nonlinearity, Mixer, Tensor
 
 
 def gemma2(m: Stack) -> None:
@@ -58,7 +58,7 @@ def _layers(m: Stack, period: int, **attention: Any) -> None:
     m.head(tied=True)
 
 
-def _activation(m: Stack) -> Activation:
+def _activation(m: Stack) -> Nonlinearity:
     return m.activation("hidden_activation", "gelu_pytorch_tanh")
 
 

@@ -22,7 +22,7 @@ def latent_attention(m: Stack, attended: int | None = None) -> None:
         cache_features=latent + turned,
         heads=heads,
         value_features=latent,
-        attended=attended,
+        most_attended=attended,
     )
 
 
@@ -54,7 +54,7 @@ def gated_delta_net(m: Stack) -> None:
         inward=matrices(m.hidden, in_proj_qkv=channels, in_proj_z=values, in_proj_b=heads, in_proj_a=heads),
         outward=Tensor("out_proj", (m.hidden, values)),
         extras=vectors(conv=taps, dt_bias=heads, a_log=heads, gain=value_dim),
-        state_elements=values * key_dim,
+        recurrent_elements=values * key_dim,
         conv_elements=taps,
     )
 
@@ -73,7 +73,7 @@ def mamba2(m: Stack) -> None:
         inward=matrices(m.hidden, in_proj=projected),
         outward=Tensor("out_proj", (m.hidden, inner)),
         extras=vectors(conv=taps, dt_bias=heads, a_log=heads, skip=heads, gain=inner, biases=biases),
-        state_elements=inner * state,
+        recurrent_elements=inner * state,
         conv_elements=taps,
     )
 

@@ -61,31 +61,24 @@ def read_quantization(settings: Config) -> Quantization:
     return Quantization(method, groups, ModuleSet(ignored), settings.flag("lm_head"))
 
 
-def quantise(ops: list[Op], scheme: Quantization) -> tuple[list[Op], str, list[str]]:
-    """The operators in their quantised formats, the storage in words, and notes for the user."""
+def quantise(ops: list[Op], scheme: Quantization) -> tuple[list[Op], str]:
+    """Give the operators with each matrix in its quantised type, and that storage in words."""
     experts_only = scheme.method == "mxfp4" and any(isinstance(op, Experts) for op in ops)
-    result, mixed = [], []
+    result = []
     for op in ops:
-        held: dict[WeightFormat, int] = {}
-        if _quantisable(op) and (isinstance(op, Experts) or not experts_only):
-            for tensor in op.matrices():
-                stored = _matrix_format(op, module_names(op, tensor.role), scheme)
-                held[stored] = held.get(stored, 0) + tensor.size
-        if len(held) > 1:
-            mixed.append(op.name)
-        result.append(replace(op, matrix_format=max(held, key=held.__getitem__)) if held else op)
-    used = dict.fromkeys(op.matrix_format for op in result if op.matrix_format != op.vector_format)
-    label = " and ".join(_describe(stored, scheme.method, experts_only) for stored in used)
-    note = (
-        f"quantization_config mixes types inside {len(mixed)} operators, such as {''.join(mixed[:1])}. "
-        "Each is counted in the type that most of its weights have."
-    )
-    return result, label or ops[0].matrix_format.name, [note] if mixed else []
+        if op.matrices() and _quantisable(op) and (isinstance(op, Experts) or not experts_only):
+            formats = {each.role: _matrix_format(op, module_names(op, each.role), scheme) for each in op.matrices()}
+            usual = formats[max(op.matrices(), key=lambda each: each.size).role]
+            op = replace(op, matrix_format=usual, formats=tuple(pair for pair in formats.items() if pair[1] != usual))
+        result.append(op)
+    used = dict.fromkeys(op.format_of(each.role) for op in result for each in op.matrices())
+    label = " and ".join(_describe(each, scheme.method, experts_only) for each in used if each != ops[0].vector_format)
+    return result, label or ops[0].matrix_format.name
 
 
 def _quantisable(op: Op) -> bool:
     """Quantisers leave lookup tables and routers alone."""
-    return not (isinstance(op, Embed | Router) or (isinstance(op, LMHead) and op.tied_to))
+    return op.owner == op.name and not isinstance(op, Embed | Router)
 
 
 def _matrix_format(op: Op, names: list[str], scheme: Quantization) -> WeightFormat:

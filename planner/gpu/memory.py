@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from waferscale.common.limits import MAX_BATCH, MAX_CONTEXT
 from waferscale.models.ops import Op
-from waferscale.models.sizes import op_kv_elements, op_state_elements
 from waferscale.planner.explain import Formula
 from waferscale.planner.gpu.device import Gpu
 from waferscale.planner.gpu.split import Split, Stage
@@ -33,7 +32,7 @@ class Memory:
 
 def state_bytes(op: Op, kv_bytes: int) -> int:
     """Recurrent state is summed into at every token, so it is never kept below 16 bits."""
-    return op_state_elements(op) * max(kv_bytes, 2)
+    return op.state_elements() * max(kv_bytes, 2)
 
 
 def memory(split: Split, gpu: Gpu, users: int, context: int, kv_bytes: int) -> Memory:
@@ -72,4 +71,4 @@ def memory_formulas(held: Memory, users: int) -> tuple[Formula, ...]:
 
 
 def _user_bytes(stage: Stage, context: int, kv_bytes: int) -> int:
-    return sum(n * (op_kv_elements(op, context) * kv_bytes + state_bytes(op, kv_bytes)) for op, n in stage.shards)
+    return sum(n * (op.kv_elements(context) * kv_bytes + state_bytes(op, kv_bytes)) for op, n in stage.shards)

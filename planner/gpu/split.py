@@ -4,12 +4,11 @@ A shard is itself an operator, only narrower, so its sizes are counted as any mo
 """
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 from waferscale.common.errors import InputError
-from waferscale.models.ops import MLP, Attention, Embed, LMHead, Mixer, Op, Tensor
-from waferscale.models.sizes import op_weight_bytes
+from waferscale.models.ops import MLP, Attention, Mixer, Op
 from waferscale.models.spec import ModelSpec
 
 Shards = tuple[tuple[Op, int], ...]
@@ -52,43 +51,6 @@ def splits(spec: ModelSpec, devices: int, node_devices: int, tensor: int | None 
     return tuple(_split(spec, width, devices // width) for width in widths)
 
 
-def shard(op: Op, ways: int) -> Op:
-    """The largest part of `op` on any one of `ways` GPUs. Norms and routers are copied to all."""
-
-    def part(size: int) -> int:
-        return -(-size // ways)
-
-    def cut(matrix: Tensor, axis: int) -> Tensor:
-        shape = list(matrix.shape)
-        shape[axis] = part(shape[axis])
-        return Tensor(matrix.role, tuple(shape))
-
-    match op:
-        case Attention():
-            # Cache heads stay whole. With GPUs to spare each is copied, and its copies share out its query heads.
-            copies = max(1, ways // op.kv_heads)
-            queries = -(-op.heads // (op.kv_heads * copies))
-            return replace(op, heads=queries * part(op.kv_heads), kv_heads=part(op.kv_heads))
-        case MLP():
-            return replace(op, inner=part(op.inner))
-        case Embed():
-            return replace(op, rows=part(op.rows))
-        case LMHead():
-            return replace(op, vocab=part(op.vocab))
-        case Mixer() if op.outward:
-            # Every head reads the whole of a latent cache, so each GPU makes and keeps its own copy.
-            return replace(
-                op,
-                inward=op.inward if op.cache_features else tuple(cut(matrix, -2) for matrix in op.inward),
-                between=tuple(cut(matrix, -2) for matrix in op.between),
-                outward=cut(op.outward, -1),
-                heads=part(op.heads),
-                state_elements=part(op.state_elements),
-                conv_elements=part(op.conv_elements),
-            )
-    return op
-
-
 def _split(spec: ModelSpec, tensor: int, pipeline: int) -> Split:
     held: list[Counter[Op]] = [Counter() for _ in range(pipeline)]
     stage = 0
@@ -97,12 +59,9 @@ def _split(spec: ModelSpec, tensor: int, pipeline: int) -> Split:
             stage = op.layer * pipeline // spec.layers
         held[stage][op] += 1
     whole = Counter(spec.ops)
-    parts = {op: shard(op, tensor) for op in whole}
+    parts = {op: op.tensor_parallel(tensor) for op in whole}
     # On one stage a tied head reads the embedding's table; on the last of several it needs its own.
-    owned = {
-        op: 0 if isinstance(op, LMHead) and op.tied_to and pipeline == 1 else op_weight_bytes(part)
-        for op, part in parts.items()
-    }
+    owned = {op: 0 if op.owner != op.name and pipeline == 1 else part.weight_bytes for op, part in parts.items()}
     stages = dict.fromkeys(
         Stage(tuple((parts[op], n) for op, n in ops.items()), sum(n * owned[op] for op, n in ops.items()))
         for ops in held

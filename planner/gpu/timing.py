@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from waferscale.models.ops import Attention, Embed, Experts, LMHead, Mixer, Norm, Op
-from waferscale.models.sizes import active_share, op_kv_elements, op_weight_bytes
+from waferscale.models.ops import Embed, LMHead, Norm, Op
 from waferscale.planner.explain import Formula
 from waferscale.planner.gpu.device import Gpu
 from waferscale.planner.gpu.memory import state_bytes
@@ -34,18 +33,13 @@ class Batch:
         return self.sequences * self.new_tokens + self.prompts
 
 
-def experts_touched(op: Experts, tokens: float) -> float:
-    """The expected number of distinct experts, if each token draws its own evenly."""
-    return op.experts * (1 - math.pow(1 - op.chosen / op.experts, tokens))
-
-
 def pass_seconds(split: Split, gpu: Gpu, batch: Batch, kv_bytes: int) -> float:
     return sum(term.value for term in pass_terms(split, gpu, batch, kv_bytes))
 
 
 def pass_terms(split: Split, gpu: Gpu, batch: Batch, kv_bytes: int) -> tuple[Formula, ...]:
     """Bytes and flops are those of one GPU in each stage, summed over the stages."""
-    weight_bytes = sum(n * _weights_read(op, batch) for op, n in split.shards)
+    weight_bytes = sum(n * op.weights_read(batch.tokens) * op.weight_bytes for op, n in split.shards)
     cache_bytes = sum(n * _cache_moved(op, batch, kv_bytes) for op, n in split.shards)
     operators = sum(n for op, n in split.shards if not isinstance(op, Norm | Embed | LMHead))
     return (
@@ -133,49 +127,22 @@ def _handover(split: Split, gpu: Gpu, batch: Batch) -> Formula:
     return Formula("handover", "(stages - 1) * (latency + bytes / (link * efficiency))", inputs, seconds, "s")
 
 
-def _weights_read(op: Op, batch: Batch) -> float:
-    if isinstance(op, Embed):
-        return 0
-    share = experts_touched(op, batch.tokens) / op.experts if isinstance(op, Experts) else 1
-    return share * op_weight_bytes(op)
-
-
 def _cache_moved(op: Op, batch: Batch, kv_bytes: int) -> float:
     """A sequence reads its cache once for all its new tokens, and rewrites its state. A prompt writes both."""
     state = state_bytes(op, kv_bytes)
-    read = op_kv_elements(op, min(batch.context, (_span(op) or batch.context) * batch.new_tokens)) * kv_bytes
-    written = op_kv_elements(op, batch.prompt_len) * kv_bytes
+    read = op.kv_elements(min(batch.context, op.attended(batch.context) * batch.new_tokens)) * kv_bytes
+    written = op.kv_elements(batch.prompt_len) * kv_bytes
     return batch.sequences * (read + 2 * state) + batch.prompts * (written + state)
 
 
 def _matrix_flops(op: Op, batch: Batch) -> float:
-    if isinstance(op, Embed):
-        return 0
-    tokens = batch.sampled if isinstance(op, LMHead) else batch.tokens
-    return 2 * tokens * active_share(op, sum(matrix.size for matrix in op.matrices()))
+    return 2 * (batch.sampled if isinstance(op, LMHead) else batch.tokens) * op.matmul_macs()
 
 
 def _attention_flops(op: Op, batch: Batch) -> float:
-    if isinstance(op, Attention):
-        decode_width = prompt_width = op.heads * 2 * op.head_dim
-    elif isinstance(op, Mixer):
-        decode_width = prompt_width = op.heads * (op.cache_features + op.value_features)
-        if op.value_features and op.outward and not op.attended:
-            # For a prompt the latent is expanded into heads as narrow as the output's, plus the unsummed features.
-            prompt_width = 2 * op.outward.shape[-1] + op.heads * (op.cache_features - op.value_features)
-    else:
-        return 0
-    decode_pairs = batch.sequences * batch.new_tokens * min(batch.context, _span(op) or batch.context)
-    reach = min(batch.prompt_len, _span(op) or batch.prompt_len)
+    decode_pairs, reach = batch.sequences * batch.new_tokens * op.attended(batch.context), op.attended(batch.prompt_len)
     prompt_pairs = batch.prompts * reach * (batch.prompt_len - (reach - 1) / 2)
-    return 2 * (decode_pairs * decode_width + prompt_pairs * prompt_width)
-
-
-def _span(op: Op) -> int | None:
-    """The most cached tokens that one query reads."""
-    if isinstance(op, Attention):
-        return op.window
-    return op.attended if isinstance(op, Mixer) else None
+    return 2 * (decode_pairs * op.attention_macs() + prompt_pairs * op.attention_macs(prefill=True))
 
 
 def _peak_flops(op: Op, gpu: Gpu) -> float:

@@ -45,7 +45,7 @@ def test_every_family_has_answers_and_is_documented():
 
 @pytest.mark.parametrize("family", SMALL)
 def test_every_output_reaches_the_head(family):
-    graph = operator_graph(load_model(SMALL[family]).spec, 8, 2, 4)
+    graph = operator_graph(load_model(SMALL[family]).spec, 8, 1, 2, 4)
     assert [node for node, degree in graph.out_degree if degree == 0] == [len(graph) - 1]
 
 
@@ -71,8 +71,8 @@ def test_qwen2_ignores_a_window_that_it_does_not_use():
 
 def test_an_indexer_limits_what_latent_attention_reads():
     indexer, attention = ops(Mixer, SMALL["deepseek_v32"], index_topk=5, kv_lora_rank=32, qk_rope_head_dim=8)[:2]
-    assert (indexer.attended, indexer.outward) == (None, None)
-    assert (attention.attended, attention.cache_features, attention.value_features) == (5, 40, 32)
+    assert (indexer.most_attended, indexer.outward) == (None, None)
+    assert (attention.most_attended, attention.cache_features, attention.value_features) == (5, 40, 32)
 
 
 @pytest.mark.parametrize(
@@ -155,4 +155,4 @@ def test_any_config_gives_a_model_or_our_error(answer, data, as_overrides):
         assert str(error)
     else:
         assert 0 < sizes.active_params(spec) <= sizes.params(spec)
-        assert len(operator_graph(spec, 8, 2, 4)) == len(spec.ops)
+        assert len(operator_graph(spec, 8, 1, 2, 4)) == len(spec.ops)

@@ -38,7 +38,7 @@ def left_at_16_bits(spec):
 def test_bytes_of_a_200_by_2_matrix_and_its_transpose(name, size):
     formats = {"matrix_format": FORMATS[name], "vector_format": FORMATS["fp16"]}
     op = MLP(name="mlp", hidden=2, inner=200, activation="relu", gated=False, **formats)
-    assert sizes.op_weight_bytes(op) == size + 400 * FORMATS[name].bits // 8
+    assert op.weight_bytes == size + 400 * FORMATS[name].bits // 8
 
 
 @pytest.mark.parametrize(

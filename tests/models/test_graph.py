@@ -1,3 +1,9 @@
+import json
+from pathlib import Path
+
+import networkx as nx
+import pytest
+
 from waferscale.models.graph import operator_graph
 from waferscale.models.load import load_model
 
@@ -16,9 +22,9 @@ ONE_LAYER = {
 
 
 def test_a_layer_worked_by_hand():
-    graph = operator_graph(load_model(ONE_LAYER).spec, context=7, kv_bytes=2, activation_bytes=4)
-    name = {node: op.name.removeprefix("layers.0.") for node, op in graph.nodes(data="op")}
-    assert {(name[a], name[b]): (*edge["activations"], edge["bytes"]) for a, b, edge in graph.edges(data=True)} == {
+    graph = operator_graph(load_model(ONE_LAYER).spec, context=7, batch=1, kv_bytes=2, activation_bytes=4)
+    name = {node: node.removeprefix("layers.0.") for node in graph}
+    assert {(name[a], name[b]): (edge["activation"], edge["bytes"]) for a, b, edge in graph.edges(data=True)} == {
         ("embed", "attention_norm"): ("x", 32),
         ("embed", "attention"): ("x", 32),
         ("attention_norm", "attention"): ("h", 32),
@@ -35,3 +41,15 @@ def test_a_layer_worked_by_hand():
     assert costs["embed"] == (2 * 160, 0)
     assert costs["attention"] == (2 * projections + 2 * 5 * 8, projections + 2 * 5 * 8)
     assert costs["experts"] == (2 * 4 * 240, 3 * 240)
+
+
+@pytest.mark.parametrize("recorded", json.loads(Path(__file__).with_name("transformers_sizes.json").read_text()))
+def test_no_topological_order_overwrites_an_activation_that_is_still_needed(recorded):
+    spec = load_model(recorded["config"]).spec
+    graph, users = operator_graph(spec, 8, 1, 2, 4), {}
+    assert len(graph) == len(spec.ops)
+    for op in spec.ops:
+        assert users.get(op.writes, set()) <= nx.ancestors(graph, op.name), op.name
+        for name in op.inputs():
+            users[name].add(op.name)
+        users[op.writes] = {op.name}

@@ -14,8 +14,6 @@ from waferscale.models.sizes import state_elements, weight_bytes
 from waferscale.planner.explain import Formula
 from waferscale.planner.gpu import batch_seconds, load_gpu, override_gpu, plan_gpu, step_seconds
 from waferscale.planner.gpu.measured import MEASUREMENTS, predict_ms
-from waferscale.planner.gpu.split import shard
-from waferscale.planner.gpu.timing import experts_touched
 
 H100 = load_gpu("h100")
 MODELS = ["llama-3.1-70b", "qwen2.5-7b", "gpt-oss-120b", "deepseek-v3", "qwen3-next-80b-a3b", "gpt2"]
@@ -73,7 +71,7 @@ def test_llama_8b_on_two_gpus_worked_by_hand():
     ("ways", "heads", "kv_heads"), [(1, 28, 4), (2, 14, 2), (3, 14, 2), (4, 7, 1), (8, 4, 1), (64, 1, 1)]
 )
 def test_heads_that_do_not_divide(ways, heads, kv_heads):
-    part = shard(first("qwen2.5-7b", Attention), ways)
+    part = first("qwen2.5-7b", Attention).tensor_parallel(ways)
     assert (part.heads, part.kv_heads) == (heads, kv_heads)
 
 
@@ -101,7 +99,7 @@ def test_a_tied_table_is_stored_again_on_the_last_stage():
 def test_experts_touched_agrees_with_drawing_them(tokens):
     op, rng = first("qwen3-30b-a3b", Experts), random.Random(0)
     drawn = [len({e for _ in range(tokens) for e in rng.sample(range(op.experts), op.chosen)}) for _ in range(200)]
-    assert experts_touched(op, tokens) == pytest.approx(sum(drawn) / 200, rel=0.02)
+    assert op.experts * op.weights_read(tokens) == pytest.approx(sum(drawn) / 200, rel=0.02)
 
 
 def test_only_a_sparse_model_reads_more_weights_for_more_users():

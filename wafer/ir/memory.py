@@ -26,6 +26,11 @@ def cdiv(a: Size, b: Size) -> Size:
     return -(-a // b)
 
 
+def fewest_cores(size: int, cores: Ints) -> Ints:
+    """Give the fewest cores that hold as many of `size` elements each as `cores` would, which pads least."""
+    return np.asarray(cdiv(size, cdiv(size, cores)))
+
+
 def least(a: Size, b: Size) -> Size:
     """`min` that keeps plain numbers plain and also takes arrays."""
     return np.minimum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else min(a, b)

@@ -1,0 +1,26 @@
+"""The operators that every model family is built from. `base.Op` lists the facts that each one declares."""
+
+from waferscale.models.ops.attention import Attention, Rope
+from waferscale.models.ops.base import Activation, Op, Tensor, WeightFormat
+from waferscale.models.ops.embedding import Embed, LMHead
+from waferscale.models.ops.mixer import Mixer
+from waferscale.models.ops.mlp import MLP, Nonlinearity
+from waferscale.models.ops.moe import Experts, Router
+from waferscale.models.ops.norm import Norm
+
+__all__ = [
+    "MLP",
+    "Activation",
+    "Attention",
+    "Embed",
+    "Experts",
+    "LMHead",
+    "Mixer",
+    "Nonlinearity",
+    "Norm",
+    "Op",
+    "Rope",
+    "Router",
+    "Tensor",
+    "WeightFormat",
+]

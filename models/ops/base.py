@@ -1,0 +1,154 @@
+"""What every operator declares: its tensors, its KV cache and state, its FLOPs, its shard axes and its NumPy reference.
+
+The wafer mapper and the GPU model read the same declarations, and an operator knows nothing of either. Two operators
+compare equal when they cost the same, so their names and layers are left out of comparisons.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import ClassVar, Self
+
+from waferscale.models.ops.forward import Array, Forward
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How weights are stored. `group` inputs of `block` outputs share a scale; a group of 0 is the whole row."""
+
+    name: str
+    bits: int
+    scale_bits: int = 0
+    zero_bits: int = 0
+    group: int = 0
+    block: int = 1
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A parameter, read from a checkpoint as `<operator name>.<role>`. Matrices are [..., outputs, inputs]."""
+
+    role: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def bytes_in(self, stored: WeightFormat) -> int:
+        """Count the bytes of the values, the scales and the zero points."""
+        *copies, outputs, inputs = (1, *self.shape)
+        scales = -(-outputs // stored.block) * -(-inputs // (stored.group or inputs))
+        return prod(copies) * -(
+            -(outputs * inputs * stored.bits + scales * (stored.scale_bits + stored.zero_bits)) // 8
+        )
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A named value that operators pass on, of `width` elements a token. The residual stream is `x`."""
+
+    name: str
+    width: int
+    record: bool = False
+    """A record, such as a token's chosen experts, is always fp32 and is never sharded."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Op:
+    name: str = field(compare=False)
+    layer: int | None = field(default=None, compare=False)
+    kind: str
+    """Reports add up time and traffic under this word."""
+    hidden: int
+    reads: str = "h"
+    writes: str = "x"
+    adds: bool = True
+    """The result is added to the activation `writes`, instead of replacing it."""
+    matrix_format: WeightFormat
+    vector_format: WeightFormat
+    """Gains, biases and `extras` are stored in this type, which is never quantised."""
+    formats: tuple[tuple[str, WeightFormat], ...] = ()
+    """These tensors, by role, have a storage type of their own."""
+    extras: tuple[Tensor, ...] = ()
+    """These parameters cost SRAM but next to no time. An operator that has any cannot be executed."""
+
+    approximate: ClassVar[bool] = False
+    """It has exact sizes, but only approximate timing, and cannot be executed."""
+    multiplies_input: ClassVar[bool] = True
+    """A matmul reads the activation `reads`."""
+    static_dataflow: ClassVar[bool] = True
+    """No token's work is routed by its value or waits for the previous token, so tokens may be taken in any order."""
+
+    def matrices(self) -> tuple[Tensor, ...]:
+        return ()
+
+    def vectors(self) -> tuple[Tensor, ...]:
+        return ()
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return *self.matrices(), *self.vectors(), *self.extras
+
+    def format_of(self, role: str) -> WeightFormat:
+        return self._formats.get(role, self.vector_format)
+
+    @cached_property
+    def _formats(self) -> dict[str, WeightFormat]:
+        return {each.role: self.matrix_format for each in self.matrices()} | dict(self.formats)
+
+    @property
+    def owner(self) -> str:
+        """The name of the operator whose parameters these are: its own, unless they are tied."""
+        return self.name
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """The bytes of all the parameters that it reads, tied ones included."""
+        return sum(tensor.bytes_in(self.format_of(tensor.role)) for tensor in self.tensors())
+
+    def active(self, amount: int) -> int:
+        """Scale an amount that is spread over the parameters to the part that one token uses."""
+        return amount
+
+    def weights_read(self, tokens: float) -> float:
+        """Give the expected fraction of the weights that a pass of so many tokens reads."""
+        return 1
+
+    def inputs(self) -> tuple[str, ...]:
+        """Name every activation whose value the operator needs."""
+        return (self.reads, self.writes) if self.adds and self.reads != self.writes else (self.reads,)
+
+    def output(self) -> Activation:
+        return Activation(self.writes, self.hidden)
+
+    def kv_elements(self, context: int) -> int:
+        """Count the KV cache of one sequence of `context` tokens."""
+        return 0
+
+    def state_elements(self) -> int:
+        """Count the recurrent and convolution state of one sequence, whatever its length."""
+        return 0
+
+    def attended(self, context: int) -> int:
+        """Count the cached tokens that one query reads."""
+        return context
+
+    def matmul_macs(self) -> int:
+        """Count one token's multiply-adds with the weights."""
+        return self.active(sum(tensor.size for tensor in self.matrices()))
+
+    def attention_macs(self, prefill: bool = False) -> int:
+        """Count the multiply-adds between one token and one cached token that it attends to."""
+        return 0
+
+    def shard_axes(self) -> tuple[int, int]:
+        """Give the sizes of an outer and an inner axis along which it splits into shards whose results add up."""
+        return 1, 1
+
+    def tensor_parallel(self, ways: int) -> Self:
+        """Give the largest of `ways` tensor-parallel shards, as a narrower operator. By default it is replicated."""
+        return self
+
+    def reference(self, f: Forward) -> Array:
+        """Compute the result for a whole sequence, as [tokens, width], in plain NumPy."""
+        raise NotImplementedError(f"{self.name} has no reference")

@@ -1,0 +1,77 @@
+"""The stand-in for an operator that is sized and mapped, but not executed."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from waferscale.models.ops.base import Op, Tensor
+
+MIXER_SLICES = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixer(Op):
+    """A generic stateful operator (MLA, Mamba, linear attention, an indexer): exact sizes, approximate timing.
+
+    `inward` matrices read the hidden vector, `between` ones act on their results, and `outward`, if any, writes back.
+    """
+
+    inward: tuple[Tensor, ...]
+    between: tuple[Tensor, ...] = ()
+    outward: Tensor | None = None
+    cache_features: int = 0
+    """Elements cached for each token, shared by all heads."""
+    heads: int = 0
+    """Queries that score the cache."""
+    value_features: int = 0
+    """How many of the cached features are summed as values."""
+    most_attended: int | None = None
+    """With sparse attention, the most cached tokens that a query reads."""
+    recurrent_elements: int = 0
+    """Recurrent state of one sequence."""
+    conv_elements: int = 0
+    """Convolution state of one sequence."""
+
+    approximate = True
+    static_dataflow = False
+
+    def matrices(self) -> tuple[Tensor, ...]:
+        return (*self.inward, *self.between, *([self.outward] if self.outward else []))
+
+    def kv_elements(self, context: int) -> int:
+        return self.cache_features * context
+
+    def state_elements(self) -> int:
+        return self.recurrent_elements + self.conv_elements
+
+    def attended(self, context: int) -> int:
+        return min(context, self.most_attended or context)
+
+    def attention_macs(self, prefill: bool = False) -> int:
+        if prefill and self.value_features and self.outward and not self.most_attended:
+            # For a prompt the latent is expanded into heads as narrow as the output's, plus the unsummed features.
+            return 2 * self.outward.shape[-1] + self.heads * (self.cache_features - self.value_features)
+        return self.heads * (self.cache_features + self.value_features)
+
+    def shard_axes(self) -> tuple[int, int]:
+        return 1, MIXER_SLICES
+
+    def tensor_parallel(self, ways: int) -> Self:
+        """Every head reads the whole of a latent cache, so each device makes and keeps its own copy."""
+
+        def part(size: int) -> int:
+            return -(-size // ways)
+
+        def by_outputs(matrices: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return tuple(Tensor(each.role, (part(each.shape[0]), each.shape[1])) for each in matrices)
+
+        if not self.outward:
+            return self
+        return replace(
+            self,
+            inward=self.inward if self.cache_features else by_outputs(self.inward),
+            between=by_outputs(self.between),
+            outward=Tensor(self.outward.role, (self.outward.shape[0], part(self.outward.shape[1]))),
+            heads=part(self.heads),
+            recurrent_elements=part(self.recurrent_elements),
+            conv_elements=part(self.conv_elements),
+        )
