@@ -1,29 +1,13 @@
 """A Program in words: one core's memory map, and the list of steps."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from waferscale.api.results import Allocation, CoreMap, StepSummary
 from waferscale.wafer.analysis.timing import PassTime
 from waferscale.wafer.ir.memory import Buffer, Ints, Load, Sharding
-from waferscale.wafer.ir.program import (
-    Collective,
-    Compute,
-    DistributedGemm,
-    Group,
-    HostRead,
-    HostWrite,
-    KVScatter,
-    Program,
-    Reduce,
-    Region,
-    Step,
-    Transfer,
-)
+from waferscale.wafer.ir.program import Context, Program, Region, Step
 
 _MOST_RUNS = 3
-PINNED = {"KVUpdate": "Append", "ApplyRope": "Rotate"}
 
 
 def core_map(program: Program, wafer: int, x: int, y: int) -> CoreMap:
@@ -43,44 +27,20 @@ def core_map(program: Program, wafer: int, x: int, y: int) -> CoreMap:
 
 
 def list_steps(program: Program, time: PassTime) -> tuple[StepSummary, ...]:
+    at = program.context()
     return tuple(
-        StepSummary(step.stage, step.origin.name, step.kind, describe_step(step, program), cycles)
+        StepSummary(step.stage, step.origin.name, step.kind, describe_step(step, at), cycles)
         for step, cycles in zip(program.steps, time.steps, strict=True)
     )
 
 
-def describe_step(step: Step, program: Program) -> str:
-    region = program.stages[step.stage].region
-    if isinstance(step, Compute | DistributedGemm):
-        kernel = f"{PINNED.get(n := type(step.operation).__name__, n)} {getattr(step.operation, 'part', '')}".strip()
-        text = f"{kernel} into {_named(step.operation.writes())}"
-        if isinstance(step, DistributedGemm):
-            text = f"{step.algorithm}, {max(region.rows, region.columns)} rounds: {text}"
-    elif isinstance(step, Collective):
-        how = f"{step.algorithm} {step.combine} of " if isinstance(step, Reduce) else ""
-        sent = _named(replace(step.buffer, shape=(*step.buffer.shape[:-1], step.width)))
-        text = f"{how}{sent} along {_mesh_axis(step.group, region)}, over {step.group.cores} cores"
-    elif isinstance(step, Transfer):
-        there = program.stages[step.target.stage].region
-        away = f" on wafer {there.wafer}" if there.wafer != region.wafer else ""
-        text = f"{step.source.name} to stage {step.target.stage}{away}"
-    elif isinstance(step, KVScatter):
-        text = "new keys and values to the cores that cache them"
-    else:
-        assert isinstance(step, HostWrite | HostRead)
-        text = f"the host {'sends' if isinstance(step, HostWrite) else 'reads'} the {step.what}"
-        text += ", if it asks" * (step.what == "logits")
+def describe_step(step: Step, at: Context) -> str:
+    region, words = at.regions[step.stage], [step.describe(at)]
     if step.roots_of:
-        text += f", on the roots of {_mesh_axis(step.roots_of, region)}"
-    return text + ", if routed here" * bool(step.routing) + (f", {step.times} times" if step.times != 1 else "")
-
-
-def _mesh_axis(group: Group, region: Region) -> str:
-    return "X" if region.along_mesh_x(group.axis) else "Y"
-
-
-def _named(buffer: Buffer) -> str:
-    return f"{buffer.name.rsplit('.', 1)[-1]}[{'x'.join(map(str, buffer.shape))}]"
+        words.append(f"on the roots of {region.mesh_axis(step.roots_of.axis)}")
+    if step.routing:
+        words.append("if routed here")
+    return ", ".join(words if step.times == 1 else [*words, f"{step.times} times"])
 
 
 def _slice(load: Load, region: Region, row: int, column: int) -> str:

@@ -33,24 +33,15 @@ from waferscale.common.names import choose
 from waferscale.common.units import parse_count
 from waferscale.mapper.lowering.allocate import in_a_row
 from waferscale.mapper.lowering.verify import OverBudget, verify
-from waferscale.wafer.analysis.timing import fastest_reduce, time_pass
+from waferscale.wafer.analysis.timing import time_pass
 from waferscale.wafer.analysis.traffic import Passes
 from waferscale.wafer.hardware.file import load_hardware, override
 from waferscale.wafer.ir.collectives import ALGORITHMS, root
 from waferscale.wafer.ir.memory import BITS, Axis, Buffer, Even, Ints, Load, Sharding, Tile, cdiv
 from waferscale.wafer.ir.operations import Activate, Add, Linear, Operation
-from waferscale.wafer.ir.program import (
-    Compute,
-    Group,
-    Multicast,
-    Origin,
-    Program,
-    Reduce,
-    Region,
-    Stage,
-    Step,
-    wavelets,
-)
+from waferscale.wafer.ir.program import Group, Origin, Program, Region, Stage, Step, wavelets
+from waferscale.wafer.ir.steps import Compute, Multicast, Reduce
+from waferscale.wafer.ir.steps.collective import fastest_reduce
 
 MAX_CORES = 2**18
 DTYPES = ("fp32", "fp16", "bf16")

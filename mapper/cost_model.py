@@ -13,9 +13,10 @@ from waferscale.mapper.lowering.rules import RULES, build
 from waferscale.mapper.partition.coarsen import Cluster
 from waferscale.mapper.partition.strips import equal_strips, sides
 from waferscale.mapper.problem import MappingProblem, Shard
-from waferscale.wafer.analysis.timing import link_latency_cycles, step_cost
+from waferscale.wafer.ir.cost import link_latency_cycles, message_cost
 from waferscale.wafer.ir.memory import Buffer, Ints, fewest_cores, most
-from waferscale.wafer.ir.program import DistributedGemm, Region
+from waferscale.wafer.ir.program import Region
+from waferscale.wafer.ir.steps import DistributedGemm
 
 Grid: TypeAlias = NDArray[Any]
 """[rows, columns] of the candidate shapes."""
@@ -37,9 +38,7 @@ class ShardCost:
     def cycles(self) -> Grid:
         """For which the cores are busy."""
         b = self.builder
-        return sum(
-            (step_cost(step, b.work.tokens, b.problem.hardware).busy_cycles for step in b.steps), self._zeros + 0.0
-        )
+        return sum((step.cost(b.context).busy_cycles for step in b.steps), self._zeros + 0.0)
 
     def _scratch(self, b: Builder) -> Grid:
         """All of an operator's scratch at once, except that distributed GEMMs take turns with their moving buffers."""
@@ -93,12 +92,12 @@ class CostTable:
         return np.asarray(sum(buffer.bytes for buffer in table.buffers))
 
     @cached_property
-    def handover_cycles(self) -> Grid:
-        """About what it takes to pass the residual to a neighbour of the same shape."""
+    def transfer_cycles(self) -> Grid:
+        """The cost of passing the residual to a neighbour of the same shape, before the real one is known."""
         b, hardware = self._builders()[0], self.problem.hardware
         length = b.activation("x").bytes / hardware.wavelet_bytes
         hops = self.columns + self.columns // 2 * ("x" in self.problem.kept_on_roots)
-        return np.asarray(hardware.reduce_cycles + hops * hardware.hop_cycles + length)
+        return np.asarray(message_cost(hops, length, length, hardware.reduce_cycles, hardware).cycles)
 
     def cycles(self, shard: Shard, region: Region) -> float:
         """On one of the candidate shapes."""

@@ -1,10 +1,12 @@
 """The mapping problem that the mapper is given, and the mapping that it answers with."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, chain
 
-from waferscale.models.graph import Graph, PartitionFunction, operator_graph
+from waferscale.common.errors import InputError
+from waferscale.models.graph import Graph, PartitionFunction, check_partition, operator_graph, reordered
 from waferscale.models.ops import Op
 from waferscale.models.sizes import kv_elements, state_elements, weight_bytes
 from waferscale.models.spec import ModelSpec
@@ -42,6 +44,24 @@ class MappingProblem:
     """Keep room for the buffers of this many tokens in one pass."""
     partition: PartitionFunction | None = None
     """A user's function makes the cuts, and the mapper only shapes and places its stages."""
+    cuts: tuple[int, ...] | None = None
+    """Once `partition` has been called: the operators at which its stages start."""
+
+    @cached_property
+    def partitioned(self) -> "MappingProblem":
+        """The same problem with the user's partition applied, if there is one, and the operators in its order."""
+        if self.partition is None or self.cuts:
+            return self
+        if self.layers_per_stage:
+            raise InputError("A partition function makes the cuts itself, so it takes no number of layers a stage.")
+        stages = check_partition(self.graph, self.partition(self.graph.copy()))
+        cuts = tuple(accumulate(map(len, stages[:-1]), initial=0))
+        return replace(self, spec=reordered(self.spec, chain(*stages)), cuts=cuts)
+
+    @property
+    def passes(self) -> int:
+        """Every stage serves this many passes between two tokens of one user."""
+        return -(-self.batch // self.microbatch)
 
     @property
     def can_shard_tokens(self) -> bool:

@@ -2,6 +2,8 @@
 
 import difflib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from waferscale.common.errors import InputError
@@ -13,6 +15,7 @@ from waferscale.mapper.diagnose import Failure, NoFit
 from waferscale.mapper.lowering.lower import decode_program
 from waferscale.mapper.lowering.verify import InvalidProgram, OverBudget, verify_regions
 from waferscale.mapper.problem import Mapping, MappingProblem, PlacedStage, Shard, title
+from waferscale.models.graph import check_partition, reordered
 from waferscale.wafer.ir.program import Region
 
 _SIDES = {
@@ -34,6 +37,13 @@ def read_stages(problem: MappingProblem, tables: object, where: str) -> Mapping:
         raise InputError(f"{where}: stages must be a list with at least one stage.")
     indices = {op.name: index for index, op in enumerate(problem.spec.ops)}
     stages = tuple(_stage(problem, indices, table, f"{where}: stage {number}") for number, table in enumerate(tables))
+    order = list(dict.fromkeys(shard.op.name for stage in stages for shard in stage.shards))
+    if order != list(indices):
+        with suppress(InputError):  # A user's partition may take the graph in any topological order.
+            check_partition(problem.graph, [[name] for name in order])
+            problem = replace(problem, spec=reordered(problem.spec, order))
+        if [op.name for op in problem.spec.ops] == order:
+            return read_stages(problem, tables, where)
     _check_order(problem, [shard for stage in stages for shard in stage.shards], where)
     mapping = Mapping(problem, stages)
     if problem.wafers and mapping.wafers > problem.wafers:
@@ -95,13 +105,18 @@ def _ranges(table: dict[str, Any], sizes: tuple[int, int], where: str) -> Iterat
 def _check_order(problem: MappingProblem, shards: Sequence[Shard], where: str) -> None:
     """Each part of each operator comes once, in the model's order."""
     ops, index, outer, inner = problem.spec.ops, 0, range(0), 0
+
+    def due() -> str:
+        if index == len(ops):
+            return "nothing more"
+        return f"the rest of {ops[index].name}" if inner or outer else ops[index].name
+
     for shard in shards:
         carries_on = shard.outer == outer if inner else shard.outer.start == outer.stop
         if (shard.index, shard.inner.start) != (index, inner) or not carries_on:
-            due = "nothing more" if index == len(ops) else "the rest of " * bool(inner or outer) + ops[index].name
-            raise InputError(f"{where}: {shard.name} comes where {due} is due. List each operator once, in order.")
+            raise InputError(f"{where}: {shard.name} comes where {due()} is due. List each operator once, in order.")
         outer, inner = shard.outer, shard.inner.stop % shard.op.shard_axes()[1]
         if shard.last:
             index, outer = index + 1, range(0)
     if index < len(ops):
-        raise InputError(f"{where}: no stage holds {'the rest of ' * bool(inner or outer)}{ops[index].name}.")
+        raise InputError(f"{where}: no stage holds {due()}.")

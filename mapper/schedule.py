@@ -19,10 +19,11 @@ from waferscale.mapper.lowering.builder import Builder, Pass
 from waferscale.mapper.lowering.lower import decode_program, prefill_program
 from waferscale.mapper.lowering.rules import RULES, build
 from waferscale.mapper.problem import Mapping, PlacedStage, Shard
-from waferscale.wafer.analysis.timing import Cost, PassTime, program_step_cost, step_cost, time_pass
+from waferscale.wafer.analysis.timing import PassTime, time_pass
 from waferscale.wafer.analysis.traffic import Passes
+from waferscale.wafer.ir.cost import Cost
 from waferscale.wafer.ir.memory import cdiv
-from waferscale.wafer.ir.program import HostRead, Program
+from waferscale.wafer.ir.program import Program
 
 _MOST_SPANS, _SPAN_TOKENS, _CHEAP_SHARDS = 4, 512, 500
 _NEAR = 1.02
@@ -185,10 +186,11 @@ class _Baseline:
 @lru_cache(maxsize=2)
 def _baseline(mapping: Mapping) -> _Baseline:
     program = decode_program(mapping, 1, 1)
+    at = program.context()
     costs = [Cost()] * len(program.stages)
     for step in program.steps:
-        if step.origin.operator == "transfer" or isinstance(step, HostRead):
-            costs[step.stage] = costs[step.stage].plus(program_step_cost(step, program))
+        if step.origin.operator == "transfer" or step.kind == "host":
+            costs[step.stage] = costs[step.stage].plus(step.cost(at))
     usable = program.hardware.usable_bytes
     return _Baseline(
         [usable - stage.bytes_of("weights") - stage.bytes_of("cache") for stage in program.stages],
@@ -245,5 +247,5 @@ class _Sizer:
         b = Builder(problem, 0, stage.region.rows, stage.region.columns, work)
         build(b, shard)
         scratch = max((offset + buffer.bytes for buffer, offset in reusing(b.scratch, b.steps).items()), default=0)
-        cycles = sum(step_cost(step, work.tokens, problem.hardware).busy_cycles for step in b.steps)
+        cycles = sum(step.cost(b.context).busy_cycles for step in b.steps)
         return sum(b.activation(name).bytes for name in activations), scratch, cycles

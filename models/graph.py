@@ -32,7 +32,10 @@ def operator_graph(spec: ModelSpec, context: int, batch: int, kv_bytes: int, act
         graph.add_node(op.name, kind=op.kind, layer=op.layer, sram_bytes=op.weight_bytes + held, macs=macs)
         for each in map(spec.activations.__getitem__, op.inputs()):
             size = each.width * (4 if each.record else activation_bytes)
-            graph.add_edge(writers[each.name], op.name, activation=each.name, bytes=size)
+            earlier = list(graph[writers[each.name]]) if each.name == op.writes else []
+            # An update in place takes the activation over from those who read it first, as in a parallel block.
+            for source in (writers[each.name], *(node for node in earlier if not nx.has_path(graph, node, op.name))):
+                graph.add_edge(source, op.name, activation=each.name, bytes=size)
         writers[op.writes] = op.name
     return graph
 

@@ -6,7 +6,8 @@ from waferscale.wafer.executor import Machine
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.memory import BITS, Buffer
 from waferscale.wafer.ir.operations import Operation
-from waferscale.wafer.ir.program import Compute, Origin, Program, Region, Stage
+from waferscale.wafer.ir.program import Origin, Program, Region, Stage
+from waferscale.wafer.ir.steps import Compute
 
 HARDWARE = Hardware(
     name="test",

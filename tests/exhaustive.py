@@ -1,23 +1,58 @@
 """The true optimum of a small mapping problem: every cut, every shape, and every way to lay the rectangles out.
 
 It shares the cost of an operator with the mapper, and nothing of its search. Each transfer is charged the least that
-it could take, so what it finds is at most the real optimum.
+it could take, so what it finds is at most the real optimum. As a script, it prints the table in docs/mapper.md.
 """
 
 import math
+import random
 from functools import cache
 from itertools import product
 
+from small_problems import mesh, random_config
+
+from waferscale.mapper.driver import PARTITIONERS, map_problem
 from waferscale.mapper.lowering.builder import Builder, Pass
-from waferscale.mapper.lowering.lower import crossing
+from waferscale.mapper.lowering.lower import crossing, decode_program
 from waferscale.mapper.lowering.rules import build
+from waferscale.mapper.partition import equal_strips, slicing, strip_packing
 from waferscale.mapper.partition.coarsen import coarsen, merge
-from waferscale.wafer.analysis.timing import step_cost
+from waferscale.mapper.problem import OBJECTIVES, MappingProblem
+from waferscale.models.load import load_model
+from waferscale.models.sizes import weight_bytes
+from waferscale.wafer.analysis.timing import time_pass
 from waferscale.wafer.ir.collectives import ramps_cycles
+
+SOLVERS = {
+    "slicing": [slicing.propose],
+    "equal strips": [equal_strips.propose],
+    "strip packing": [strip_packing.pack],
+    "all": PARTITIONERS,
+}
+
+
+def enumerable_problem(seed):
+    rng = random.Random(seed)
+    config = random_config(rng)
+    config["n_layer" if "n_layer" in config else "num_hidden_layers"] = 1
+    spec, width, height = load_model(config, dtype="fp32").spec, rng.randint(2, 5), rng.randint(2, 5)
+    sram_bytes = int(weight_bytes(spec) * rng.choice([1.7, 2.5, 6]) / (width * height)) + 400
+    return MappingProblem(spec, mesh(width, height, sram_bytes), 8, kv_dtype="fp32", objective=OBJECTIVES[seed % 3])
+
+
+def gaps(problem):
+    """Each solver's excess over the optimum."""
+    found = {}
+    for name, partitioners in SOLVERS.items():
+        mapping = map_problem(problem, partitioners)
+        busy = time_pass(decode_program(mapping, 1, problem.context)).stages
+        found[name] = {"latency": sum(busy), "cores": mapping.cores, "throughput": max(busy)}[problem.objective]
+    best = optimum(problem, min(found.values()))
+    return {name: value / best - 1 for name, value in found.items()}
 
 
 def optimum(problem, known):
-    """The least value of the job's objective on one wafer, given that `known` can be had."""
+    """The least value of the problem's objective on one wafer, given that `known` can be had."""
     clusters, hardware = coarsen(problem), problem.hardware
     combine = max if problem.objective == "throughput" else lambda a, b: a + b
 
@@ -29,7 +64,7 @@ def optimum(problem, known):
 
     @cache
     def shapes(start, stop):
-        """(cost, width, height) of each rectangle that holds these units, the better way round."""
+        """(cost, width, height) of each rectangle that holds these clusters, the better way round."""
         costs = {}
         for rows, columns in product(range(1, max(hardware.width, hardware.height) + 1), repeat=2):
             cycles = stage_cycles(problem, merge(clusters[start:stop]), rows, columns)
@@ -78,8 +113,15 @@ def stage_cycles(problem, shards, rows, columns):
     b, cycles, scratch = Builder(problem, 0, rows, columns, Pass(1, problem.context)), 0, 0
     for shard in shards:
         build(b, shard)
-        costs = [step_cost(step, 1, problem.hardware) for step in b.steps]
+        costs = [step.cost(b.context) for step in b.steps]
         cycles += sum(cost.busy_cycles for cost in costs)
         scratch = max(scratch, sum(buffer.bytes for buffer in b.scratch))
     needed = scratch + sum(buffer.bytes for buffer in (*b.resident, *b.activations.values()))
     return cycles if needed <= problem.hardware.usable_bytes else None
+
+
+if __name__ == "__main__":
+    results = [gaps(enumerable_problem(seed)) for seed in range(90)]
+    for name in SOLVERS:
+        by_objective = ([each[name] for each in results[first::3]] for first in range(3))
+        print(f"| {name} |", " ".join(f"{sum(each) / len(each):.1%} ({max(each):.1%}) |" for each in by_objective))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from waferscale.mapper.driver import fits
 from waferscale.mapper.problem import GEMM_ALGORITHMS, OBJECTIVES, MappingProblem
 from waferscale.models.load import load_model
 from waferscale.models.sizes import weight_bytes
@@ -69,3 +70,10 @@ def random_problem(rng):
         product=rng.choice([None, *GEMM_ALGORITHMS]),
         microbatch=rng.choice([1, 1, 1, 3]),
     )
+
+
+def first_problem(rng, fitting):
+    """The first random problem that fits, or the first that does not."""
+    while fits(problem := random_problem(rng)) != fitting:
+        pass
+    return problem

@@ -7,7 +7,8 @@ from waferscale.mapper.lowering.builder import Builder
 from waferscale.models.ops import Attention
 from waferscale.wafer.ir.memory import Buffer, Heads, Ints, Sharding, Size, cdiv, fewest_cores, least, most
 from waferscale.wafer.ir.operations import ApplyRope, KVUpdate, Linear, Moments, Normalise, Scores, Softmax, Values
-from waferscale.wafer.ir.program import Group, KVScatter
+from waferscale.wafer.ir.program import Group
+from waferscale.wafer.ir.steps import KVScatter
 
 
 def cache_slots(op: Attention, context: int, rows: Size) -> Size:

@@ -18,7 +18,6 @@ import numpy as np
 
 from waferscale.mapper.problem import MappingProblem, Shard
 from waferscale.models.ops import Tensor
-from waferscale.wafer.analysis.timing import FASTEST, fastest_reduce
 from waferscale.wafer.ir.memory import (
     BITS,
     Axis,
@@ -35,17 +34,9 @@ from waferscale.wafer.ir.memory import (
     most,
 )
 from waferscale.wafer.ir.operations import Matmul, Operation, Routing
-from waferscale.wafer.ir.program import (
-    Combine,
-    Compute,
-    DistributedGemm,
-    Group,
-    Multicast,
-    Origin,
-    Reduce,
-    Step,
-    wavelets,
-)
+from waferscale.wafer.ir.program import Context, Group, Origin, Step, wavelets
+from waferscale.wafer.ir.steps import Compute, DistributedGemm, Multicast, Reduce
+from waferscale.wafer.ir.steps.collective import FASTEST, Combine, fastest_reduce
 
 _SCALE_TYPES = {32: "fp32", 16: "bf16", 8: "e8m0"}
 _LARGE_TENSOR = 2**18
@@ -68,6 +59,7 @@ def _alone(group: Group) -> bool:
 class Builder:
     def __init__(self, problem: MappingProblem, stage: int, rows: Size, columns: Size, work: Pass) -> None:
         self.problem, self.stage, self.rows, self.columns, self.work = problem, stage, rows, columns, work
+        self.context = Context(problem.hardware, work.tokens)
         self.resident: list[Buffer] = []
         self.activations: dict[str, Buffer] = {}
         self.tables: dict[str, Tile] = {}

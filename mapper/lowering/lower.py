@@ -7,9 +7,9 @@ from waferscale.mapper.lowering.builder import Builder, Pass
 from waferscale.mapper.lowering.rules import build
 from waferscale.mapper.lowering.verify import verify
 from waferscale.mapper.problem import Mapping, MappingProblem, PlacedStage, Shard
-from waferscale.wafer.analysis.timing import Cost, handover_cost
 from waferscale.wafer.ir.memory import Buffer
-from waferscale.wafer.ir.program import Multicast, Origin, Program, Stage, Step, Transfer
+from waferscale.wafer.ir.program import Context, Origin, Program, Stage, Step
+from waferscale.wafer.ir.steps import Multicast, Transfer
 
 
 def decode_program(mapping: Mapping, tokens: int, span: int) -> Program:
@@ -33,11 +33,12 @@ def _lower(mapping: Mapping, work: Pass, ops: int) -> Program:
         Builder(problem, index, placed.region.rows, placed.region.columns, work)
         for index, placed in enumerate(mapping.stages)
     ]
+    at = Context(problem.hardware, work.tokens, [placed.region for placed in mapping.stages])
     steps: list[Step] = []
     scratch: list[dict[Buffer, int]] = []
     for b, placed in zip(builders, mapping.stages, strict=True):
         if b.stage and placed.shards[0].index < ops:
-            steps += transfers(builders[b.stage - 1], b, mapping.stages[b.stage - 1], placed)
+            steps += transfers(builders[b.stage - 1], b, mapping.stages[b.stage - 1], placed, at)
         scratch.append({})
         for shard in placed.shards:
             if shard.index < ops:
@@ -61,17 +62,14 @@ def _stage(b: Builder, placed: PlacedStage, scratch: dict[Buffer, int]) -> Stage
     return Stage(placed.name, placed.region, addresses | {buffer: start + at for buffer, at in scratch.items()})
 
 
-def transfers(sender: Builder, receiver: Builder, here: PlacedStage, there: PlacedStage) -> list[Step]:
+def transfers(sender: Builder, receiver: Builder, here: PlacedStage, there: PlacedStage, at: Context) -> list[Step]:
     """An activation that only the roots hold leaves from them, or is first copied out if their routes would jam."""
     problem, before, after = sender.problem, here.shards[-1].op, there.shards[0].op
     origin = Origin(f"to {there.shards[0].name}", "transfer", after.layer if before.layer == after.layer else None)
     on_roots = problem.kept_on_roots & {shard.op.writes for shard in here.shards}
 
-    def cost(step: Step) -> Cost:
-        return handover_cost(step, here.region, there.region, sender.work.tokens, problem.hardware)
-
     def quicker(step: Transfer) -> Transfer:
-        return min((step, replace(step, diagonal=True)), key=lambda way: cost(way).cycles)
+        return min((step, replace(step, diagonal=True)), key=lambda way: way.cost(at).cycles)
 
     copies: list[Step] = []
     steps: list[Step] = []
@@ -92,9 +90,9 @@ def transfers(sender: Builder, receiver: Builder, here: PlacedStage, there: Plac
         else:
             direct = quicker(replace(step, roots_of=sender.along("x")))
             copy = Multicast(origin=origin, stage=sender.stage, buffer=step.source, group=sender.along("x"))
-            leaving, copying = cost(direct), cost(copy)
+            leaving, copying = direct.cost(at), copy.cost(at)
             copied = quicker(step) if leaving.contention > copying.cycles else None
-            if copied and copying.plus(cost(copied)).cycles < leaving.cycles:
+            if copied and copying.plus(copied.cost(at)).cycles < leaving.cycles:
                 copies.append(copy)
                 steps.append(copied)
             else:

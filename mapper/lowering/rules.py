@@ -23,7 +23,8 @@ from waferscale.wafer.ir.operations import (
     Routing,
     TopK,
 )
-from waferscale.wafer.ir.program import HostRead, HostWrite, Multicast, Origin
+from waferscale.wafer.ir.program import Origin
+from waferscale.wafer.ir.steps import HostRead, HostWrite, Multicast
 
 
 def build(b: Builder, shard: Shard) -> None:

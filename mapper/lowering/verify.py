@@ -11,18 +11,8 @@ from waferscale.mapper.lowering.allocate import lifetimes
 from waferscale.models.spec import ModelSpec
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.memory import Buffer
-from waferscale.wafer.ir.program import (
-    Collective,
-    Compute,
-    DistributedGemm,
-    Group,
-    Multicast,
-    Program,
-    Reduce,
-    Region,
-    Stage,
-    Step,
-)
+from waferscale.wafer.ir.program import Group, Program, Region, Stage, Step
+from waferscale.wafer.ir.steps import Multicast, Reduce
 
 
 class InvalidProgram(WaferscaleError):
@@ -86,14 +76,9 @@ def _steps(program: Program) -> None:
             if buffer not in filled and buffer.use != "cache":
                 raise _fault(number, step, f"reads {buffer.name} before anything writes it")
         filled.update(writes)
-        if isinstance(step, Compute | DistributedGemm) and not step.operation.in_bounds():
-            raise _fault(number, step, f"runs {type(step.operation).__name__} on buffers whose shapes do not agree")
-        if isinstance(step, Collective) and not 0 < step.width <= step.buffer.width:
-            raise _fault(number, step, f"sends more than {step.buffer.name} holds")
         region = program.stages[step.stage].region
-        for group in (step.roots_of, step.group if isinstance(step, Collective) else None):
-            if group and not 0 < group.cores * group.runs <= (region.columns if group.axis == "x" else region.rows):
-                raise _fault(number, step, "leaves its region")
+        if fault := "leaves its region" if step.roots_of and not step.roots_of.fits(region) else step.fault(region):
+            raise _fault(number, step, fault)
 
 
 def _holders(program: Program) -> None:

@@ -4,7 +4,14 @@ import random
 
 from waferscale.mapper.partition.candidates import CandidateStages
 from waferscale.mapper.partition.place import Arrangement, Box
+from waferscale.mapper.partition.scoring import Proposal, from_layout
 from waferscale.mapper.partition.strips import NEVER, Layout, Slot
+
+
+def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
+    """First fit is among the proposals, so that the mapper is never worse than it."""
+    layout = first_fit(candidates)
+    return [from_layout(candidates, layout)] if candidates.wafers(layout) <= wafers else []
 
 
 def first_fit(candidates: CandidateStages) -> Layout:

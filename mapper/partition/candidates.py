@@ -34,6 +34,7 @@ class CandidateStages:
         self, problem: MappingProblem, measure: Measure, slowest: float = np.inf, table: CostTable | None = None
     ) -> None:
         """With `slowest`, a shape on which a candidate stage takes more cycles does not fit."""
+        problem = problem.partitioned
         self.problem, self.measure, self._slowest = problem, measure, slowest
         self.clusters, self.table, self.strips = coarsen(problem), table or CostTable(problem), equal_strips(problem)
         names: dict[object, int] = {}
@@ -53,7 +54,7 @@ class CandidateStages:
         return merge(self.clusters[start:stop])
 
     def wafers(self, layout: Layout) -> int:
-        """That a layout takes; `NEVER` if it stops short of the last cluster."""
+        """Count the wafers that a layout takes: `NEVER` if it stops short of the last cluster."""
         return layout[-1].wafer + 1 if layout and layout[-1].slots[-1].stop == len(self.clusters) else NEVER
 
     def fixed(self, start: int, stop: int) -> tuple[int, int] | None:
@@ -104,7 +105,8 @@ class CandidateStages:
                 if (kind := known[key]) is None:
                     break
                 found[stop] = before = kind
-            if start == 0 and self.problem.needed_bytes - self.problem.op_bytes[-1] <= self.problem.wafer_bytes:
+            one_wafer = self.problem.needed_bytes - self.problem.op_bytes[-1] <= self.problem.wafer_bytes
+            if start == 0 and one_wafer and not self.problem.cuts:
                 # All the layers as one stage, however many; with the head too, a tied table is stored once.
                 bodies = [at + 1 for at, cluster in enumerate(self.clusters) if cluster.layers]
                 for stop in sorted({bodies[-1], len(self.clusters)} - set(found)):
@@ -116,7 +118,7 @@ class CandidateStages:
 
     def _stops(self, start: int) -> Iterator[int]:
         groups = 0
-        for stop in range(start + 1, len(self.clusters) + 1):
+        for stop in range(start + 1, (start + 1 if self.problem.cuts else len(self.clusters)) + 1):
             groups += bool(self.clusters[stop - 1].layers)
             if (self.problem.layers_per_stage and groups > 1) or (not self.problem.region and stop - start > LONGEST):
                 return
@@ -149,7 +151,7 @@ class CandidateStages:
             fits &= table.exactly(*region)
         if self.measure != "cycles":
             return np.where(fits, table.cores, np.inf)
-        cycles = cycles + table.handover_cycles if stop < len(self.clusters) else cycles
+        cycles = cycles + table.transfer_cycles if stop < len(self.clusters) else cycles
         return np.where(fits & (cycles <= self._slowest), cycles, np.inf)
 
     def _least_lengths(self, fits: Grid, region: tuple[int, int] | None) -> Ints:

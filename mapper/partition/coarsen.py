@@ -30,6 +30,9 @@ class Cluster:
 
 
 def coarsen(problem: MappingProblem) -> list[Cluster]:
+    """Divide the graph into clusters. Those of a user's partition are its stages."""
+    if problem.cuts:
+        return _clusters(problem, [Shard.whole(*each) for each in enumerate(problem.spec.ops)], problem.cuts)
     if problem.region and not problem.layers_per_stage:
         layers = [index for index, op in enumerate(problem.spec.ops) if op.layer is not None]
         if (
@@ -40,13 +43,17 @@ def coarsen(problem: MappingProblem) -> list[Cluster]:
                 f"and the limit is {MAX_REGIONS:,}. Choose a larger region."
             )
     pieces = [piece for index in range(len(problem.spec.ops)) for piece in _split(problem, index)]
-    cuts = [0, *(at for at in range(1, len(pieces)) if _may_cut(problem, pieces[at - 1], pieces[at])), len(pieces)]
+    cuts = [0, *(at for at in range(1, len(pieces)) if _may_cut(problem, pieces[at - 1], pieces[at]))]
+    return _clusters(problem, pieces, cuts)
+
+
+def _clusters(problem: MappingProblem, pieces: Sequence[Shard], cuts: Sequence[int]) -> list[Cluster]:
     clusters = []
-    for start, stop in pairwise(cuts):
+    for start, stop in pairwise([*cuts, len(pieces)]):
         shards = tuple(pieces[start:stop])
         layers = [shard.op.layer for shard in shards if shard.op.layer is not None]
         clusters.append(
-            Cluster(shards, range(layers[0], layers[-1] + 1) if layers else range(0), problem.activations(shards))
+            Cluster(shards, range(min(layers), max(layers) + 1) if layers else range(0), problem.activations(shards))
         )
     return clusters
 

@@ -1,24 +1,30 @@
-"""Choose the cuts and each stage's length, at the least cost that fits a tape of equal strips.
+"""The main partitioner: choose the cuts and each stage's length, at the least cost that fits strips of equal width.
 
-1. Going backwards, find the least tape that each remainder of the model needs. That decides whether it fits.
-2. Relax the tape's end into a price on length, which bounds the cost of each remainder and ranks the choices of strips.
-3. Going forwards, keep at each cut the most promising (position, cost) pairs that can still finish.
-4. Refine the lengths within each strip.
+1. Going backwards, find the least length of strip that each remainder of the model needs. That decides whether it fits.
+2. A Lagrangian relaxation of the total length bounds the cost of each remainder, and ranks the choices of strips.
+3. Going forwards, a beam search keeps at each cut the most promising (position, cost) pairs that can still finish.
+4. A knapsack refines the lengths within each strip.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from waferscale.mapper.partition.candidates import CandidateStages, Floats
 from waferscale.mapper.partition.refine import refine
+from waferscale.mapper.partition.scoring import Proposal, from_layout
 from waferscale.mapper.partition.strips import NEVER, EqualStrips, Layout, Slot, advance
-from waferscale.wafer.analysis.timing import link_latency_cycles
+from waferscale.wafer.ir.cost import link_latency_cycles
 from waferscale.wafer.ir.memory import Ints, cdiv
 
 _MULTIPLIERS = np.array([0, *2.0 ** np.arange(-7, 9)])
-"""On length, in clusters of the least cost over the tape's length."""
+"""Lagrange multipliers on length, in units of the least cost over all the strips' length."""
+_FEWEST_STAGES = 1e9
+"""This cost for each stage outweighs all else."""
+_SLACKS = (1.0, 1.25)
+"""With many users, a stage is held to these multiples of an even part of the best latency."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class _Options:
 
 
 def _length_needed(candidates: CandidateStages, lengths: Ints, strip_length: Ints) -> Ints:
-    """[cut, strips]: the tape that the clusters after each cut take, when packed as tightly as `lengths` allow."""
+    """[cut, strips]: the length that the clusters after each cut take, packed as tightly as `lengths` allow."""
     needed = np.zeros((len(candidates.clusters) + 1, len(strip_length)), np.int64)
     for start in reversed(range(len(candidates.clusters))):
         after = advance(needed[candidates.ends[start]], lengths[candidates.kinds[start]], strip_length)
@@ -38,15 +44,41 @@ def _length_needed(candidates: CandidateStages, lengths: Ints, strip_length: Int
     return needed
 
 
+def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
+    """Search for what the objective asks, with a few guesses at what a transfer costs."""
+    if wafers_needed(candidates).min() > wafers:
+        return []
+    problem, search = candidates.problem, _EqualStripSearch(candidates, wafers)
+
+    def proposals(slowest: float, *stage_costs: float) -> list[Proposal]:
+        layouts = (tuple(layout) for cost in stage_costs for layout in search.layouts(slowest, cost))
+        return [from_layout(candidates, list(layout)) for layout in dict.fromkeys(layouts)]
+
+    if problem.region:
+        return proposals(np.inf, _FEWEST_STAGES)
+    if problem.objective != "latency":
+        return proposals(search.least_bottleneck() if problem.objective == "throughput" else np.inf, 0)
+    # Once as if every transfer went to a neighbour of the same size, and once as if it crossed half the mesh.
+    found = proposals(np.inf, 0, (problem.hardware.width + problem.hardware.height) / 2 * problem.hardware.hop_cycles)
+    quickest = min(found, key=lambda each: each.latency)
+    if problem.passes * quickest.bottleneck > quickest.latency:
+        # Users would queue at the slowest stage, so more and shorter stages serve each of them sooner.
+        least = search.least_bottleneck()
+        for slowest in sorted({max(least, slack * quickest.latency / problem.passes) for slack in _SLACKS}):
+            found += proposals(slowest, 0)
+    return found
+
+
+@lru_cache(maxsize=1)
 def wafers_needed(candidates: CandidateStages) -> Ints:
-    """For each choice of strips; `NEVER` if no number of wafers is enough."""
+    """Count the wafers for each choice of strips: `NEVER` if no number of wafers is enough."""
     widths = candidates.sizes.searchsorted([strips.width for strips in candidates.strips])
     shortest = candidates.shortest[:, [int(strips.vertical) for strips in candidates.strips], widths]
     room = _length_needed(candidates, shortest, np.array([strips.length for strips in candidates.strips]))[0]
     return np.where(room < NEVER, cdiv(room, np.array([strips.wafer_length for strips in candidates.strips])), NEVER)
 
 
-class EqualStripSearch:
+class _EqualStripSearch:
     """Layouts on at most `wafers` wafers, which `wafers_needed` must have found to be enough."""
 
     def __init__(self, candidates: CandidateStages, wafers: int) -> None:
@@ -109,7 +141,7 @@ def _thin(candidates: CandidateStages, usable: Ints, count: int) -> _Options:
 
 
 def _relax(candidates: CandidateStages, options: _Options, room: Ints) -> tuple[Floats, Floats]:
-    """Prices [strips, price], and [cut, strips, price]: the least cost + price x length of each remainder."""
+    """Give the multipliers [strips, m], and [cut, strips, m]: each remainder's least cost + multiplier x length."""
 
     def backwards(each: Floats) -> Floats:
         rest = np.zeros((len(candidates.clusters) + 1, *each.shape[1:]))

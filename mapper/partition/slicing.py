@@ -1,4 +1,4 @@
-"""Slicing floorplans, for small graphs on small meshes, where strips would waste too large a shard of the cores.
+"""Slicing floorplans, for small graphs on small meshes, where strips would waste too large a part of the cores.
 
 A run of clusters takes a rectangle as one stage, or the rectangle is cut in two and each side takes part of the run.
 Dynamic programming over runs and rectangles finds the best such plan exactly. A token comes back to the embedding, so
@@ -11,22 +11,30 @@ from functools import cache
 import numpy as np
 
 from waferscale.mapper.partition.candidates import CandidateStages, Floats
+from waferscale.mapper.partition.scoring import Proposal, from_stages
 from waferscale.mapper.problem import PlacedStage, title
 from waferscale.wafer.ir.program import Region
 
 _MOST_CLUSTERS, _LONGEST_SIDE = 20, 16
 
 
-def can_slice(candidates: CandidateStages) -> bool:
-    problem = candidates.problem
-    small = (
-        len(candidates.clusters) <= _MOST_CLUSTERS
-        and max(problem.hardware.width, problem.hardware.height) <= _LONGEST_SIDE
+def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
+    """Find the least total and, where users queue, the least total among the plans with the least bottleneck."""
+    problem, slicers = candidates.problem, []
+    large = (
+        len(candidates.clusters) > _MOST_CLUSTERS
+        or max(problem.hardware.width, problem.hardware.height) > _LONGEST_SIDE
     )
-    return small and not problem.region
+    if large or problem.region or problem.strategy == "random":
+        return []
+    if problem.objective != "throughput":
+        slicers.append(_Slicer(candidates, np.add))
+    if problem.objective == "throughput" or (problem.objective == "latency" and problem.batch > 1):
+        slicers.append(_Slicer(candidates, np.add, slowest=_Slicer(candidates, np.maximum).plan(wafers)[0]))
+    return [from_stages(candidates, stages) for slicer in slicers if (stages := slicer.stages(wafers))]
 
 
-class Slicer:
+class _Slicer:
     """Costs are combined by `combine`: added for a total, or by maximum for the slowest stage."""
 
     def __init__(self, candidates: CandidateStages, combine: np.ufunc, slowest: float = np.inf) -> None:
@@ -44,7 +52,7 @@ class Slicer:
         return self._spread(0, min(wafers, count))
 
     def stages(self, wafers: int) -> tuple[PlacedStage, ...]:
-        """Empty if no plan fits."""
+        """Place the best plan's stages; there are none if no plan fits."""
         cost, runs = self.plan(wafers)
         rooms = (Region(wafer, 0, 0, self._width, self._height) for wafer in range(len(runs)))
         stages = [

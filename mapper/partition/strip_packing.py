@@ -4,13 +4,18 @@ There are two dynamic programmes, one inside the other: the narrowest strip that
 strips that cover the model on the least width of wafer.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
 from waferscale.mapper.partition.candidates import LONGEST, CandidateStages
+from waferscale.mapper.partition.equal_strips import wafers_needed
+from waferscale.mapper.partition.refine import refine
+from waferscale.mapper.partition.scoring import Proposal, from_layout
 from waferscale.mapper.partition.strips import NEVER, Layout, Slot, Strip, advance, sides
 from waferscale.wafer.ir.memory import Ints
 
@@ -20,8 +25,25 @@ _FULL = 2**29
 """The score of a strip that cannot be. Two of them still fit 32 bits, which halves the time."""
 
 
+def propose(candidates: CandidateStages, wafers: int) -> Iterable[Proposal]:
+    """Equal strips give quicker mappings, so this is only for a model that they cannot hold."""
+    return pack(candidates, wafers) if wafers_needed(candidates).min() > wafers else ()
+
+
+def pack(candidates: CandidateStages, wafers: int) -> Iterator[Proposal]:
+    """The tightest packing knows no time, so pack again without its slowest stages for as long as the model fits."""
+    problem, slowest = candidates.problem, np.inf
+    while candidates.wafers(layout := tightest(candidates)) <= wafers:
+        yield (proposal := from_layout(candidates, refine(candidates, _widen(candidates, layout))))
+        if candidates.measure != "cycles" or problem.region:
+            return
+        slowest = min(proposal.bottleneck, slowest) / 2
+        candidates = CandidateStages(problem, "cycles", slowest, candidates.table)
+
+
+@lru_cache(maxsize=1)
 def tightest(candidates: CandidateStages) -> Layout:
-    """If some cluster fits no rectangle, the layout stops before it."""
+    """Pack onto the fewest wafers. If some cluster fits no rectangle, the layout stops before it."""
     count, hardware = len(candidates.clusters), candidates.problem.hardware
     across, along = np.array([sides(hardware, vertical) for vertical in (False, True)]).T
     used = np.full((count + 1, 2), NEVER)
@@ -51,7 +73,7 @@ def tightest(candidates: CandidateStages) -> Layout:
     return layout[::-1]
 
 
-def widen(candidates: CandidateStages, layout: Layout) -> Layout:
+def _widen(candidates: CandidateStages, layout: Layout) -> Layout:
     """Share each wafer's unused width among its strips."""
     widened = []
     for _, group in groupby(layout, key=lambda strip: strip.wafer):

@@ -1,4 +1,4 @@
-"""Wafers as one long tape. Each is divided into strips, which the stages fill one after another.
+"""Each wafer is divided into strips, which the stages fill one after another, as if they were laid end to end.
 
 That turns packing rectangles into adding up lengths, and keeps each stage beside the next.
 """
@@ -76,6 +76,6 @@ def equal_strips(problem: MappingProblem) -> list[EqualStrips]:
 
 
 def advance(position: Size, length: Size, strip_length: Size) -> Size:
-    """Where the tape stands after a stage, which starts the next strip if it does not fit this one."""
+    """Give the position along the strips after a stage, which starts the next strip if it does not fit this one."""
     left = -position % strip_length
     return position + length + left * (length > left)

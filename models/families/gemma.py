@@ -5,7 +5,7 @@ from typing import Any
 from waferscale.models.config import MAX_HEAD_DIM
 from waferscale.models.families.blocks import BEFORE_NORM, SLIDING, Stack
 from waferscale.models.families.mixers import matrices, vectors
-from waferscale.models.ops import Nonlinearity, Mixer, Tensor
+from waferscale.models.ops import Mixer, Nonlinearity, Tensor
 
 
 def gemma2(m: Stack) -> None:
@@ -102,12 +102,12 @@ def _borrowed_attention(m: Stack, head_dim: int) -> None:
 
 
 def _experts_beside_mlp(m: Stack) -> str:
-    """Sum the normalised outputs of the MLP and of routed experts, and return the register that holds the sum."""
+    """Sum the normalised outputs of the MLP and of routed experts, and return the activation that holds the sum."""
     m.norm("mlp_branch_norm", reads="y", writes="z")
     m.router("top_k_experts", reads="x", extras=vectors(gain=m.hidden, expert_gain=m.config.size("num_experts")))
-    m.norm("experts_norm")
-    m.experts(activation=_activation(m), **BEFORE_NORM)
-    m.norm("experts_branch_norm", reads="y", writes="z", adds=True)
+    m.norm("experts_norm", writes="g")
+    m.experts(activation=_activation(m), reads="g", writes="w", adds=False)
+    m.norm("experts_branch_norm", reads="w", writes="z", adds=True)
     return "z"
 
 

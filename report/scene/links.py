@@ -1,4 +1,4 @@
-"""What crosses every link: the terms that `wafer.traffic.link_bytes` adds up, each kept under its own name."""
+"""What crosses every link: the terms that `analysis.traffic.link_bytes` adds up, each kept under its own name."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from waferscale.wafer.analysis.routes import Legs, Pattern, demands, route_of
 from waferscale.wafer.analysis.traffic import Passes
 from waferscale.wafer.ir.memory import Ints
-from waferscale.wafer.ir.program import Program, Transfer
+from waferscale.wafer.ir.program import Step
+from waferscale.wafer.ir.routes import Legs, Pattern, Route
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,14 @@ class Links:
 def link_terms(passes: Sequence[Passes]) -> Links:
     stages, wavelet_bytes = passes[0].program.stages, passes[0].program.hardware.wavelet_bytes
     sizes: list[dict[tuple[str, Pattern], float]] = [defaultdict(float) for _ in stages]
-    transfers = []
+    transfers: list[TransferRoute] = []
     for run in passes:
+        at = run.program.context(run.trace)
         for step in run.program.steps:
-            for pattern, size in demands(step, run.program, run.trace):
+            sends = step.sends(at)
+            for pattern, size in sends.patterns:
                 sizes[step.stage][f"{step.origin.operator}: {step.kind}", pattern] += size * run.count * wavelet_bytes
-            if isinstance(step, Transfer):
-                transfers.append(_transfer_route(step, run.program, run.count * wavelet_bytes))
+            transfers += (_transfer_route(step, route, run.count * wavelet_bytes) for route in sends.routes)
     flows = tuple(
         tuple(
             Flow(name, stage.region.along_mesh_x(pattern.axis), pattern.crossings, size, pattern.only)
@@ -63,12 +64,10 @@ def link_terms(passes: Sequence[Passes]) -> Links:
     return Links(flows, tuple(transfers))
 
 
-def _transfer_route(step: Transfer, program: Program, size_bytes: int) -> TransferRoute:
-    ends = step.stage, step.target.stage
-    here, there = (program.stages[stage].region for stage in ends)
-    legs = route_of(step, here, there, program.tokens, program.hardware).legs
-    name = f"transfer of {step.source.name} from stage {ends[0]} to {ends[1]}"
-    return TransferRoute(name, ends, tuple(map(_merged, legs)), size_bytes)
+def _transfer_route(step: Step, route: Route, size_bytes: int) -> TransferRoute:
+    ends = step.stage, step.writes()[0].stage
+    name = f"transfer of {step.reads()[0].name} from stage {ends[0]} to {ends[1]}"
+    return TransferRoute(name, ends, tuple(map(_merged, route.legs)), size_bytes)
 
 
 def _merged(legs: Legs) -> Legs:

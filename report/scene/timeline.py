@@ -7,7 +7,8 @@ from waferscale.api.describe import describe_step
 from waferscale.report.scene.floor import Programmed
 from waferscale.wafer.analysis.timing import time_pass
 from waferscale.wafer.ir.collectives import root
-from waferscale.wafer.ir.program import Collective, KVScatter, Program, Step
+from waferscale.wafer.ir.program import Program, Step
+from waferscale.wafer.ir.steps import Collective, KVScatter
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,14 @@ class Timeline:
 def timeline(result: Programmed) -> Timeline:
     first = result._passes[0]
     program, time = first.program, time_pass(first.program, first.trace)
+    at = program.context()
     events = tuple(
         Event(
             step.stage,
             step.origin.layer,
             step.origin.name,
             step.kind,
-            describe_step(step, program),
+            describe_step(step, at),
             start,
             cycles,
             not step.extent(1, first.trace)[0],

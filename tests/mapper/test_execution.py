@@ -1,10 +1,11 @@
-"""Random models on random meshes: the cores compute what NumPy does, and move what the analysis says."""
+"""Random models on random meshes: the cores compute what NumPy does, and move what the analysis and the oracle say."""
 
 import random
 
 import numpy as np
 import pytest
-from small_problems import random_problem
+from hop_oracle import Oracle
+from small_problems import first_problem
 
 from waferscale.mapper.diagnose import NoFit
 from waferscale.mapper.driver import map_problem
@@ -18,23 +19,30 @@ from waferscale.wafer.executor import Machine
 
 def assert_counted_alike(program, outcome):
     passes, moved = [Passes(program, trace=outcome.trace)], outcome.moved()
-    analysed = analyse(passes)
+    analysed, oracle = analyse(passes), Oracle(program, outcome.trace)
+    assert (moved.bytes, moved.wafer_link_bytes) == (oracle.bytes, oracle.wafer_link_bytes)
+    assert moved.byte_hops == oracle.links.total()
     for key in ("bytes", "byte_hops", "max_link_bytes", "wafer_link_bytes"):
         assert getattr(moved, key) == getattr(analysed, key), key
     for wafer in {stage.region.wafer for stage in program.stages}:
         np.testing.assert_array_equal(moved.link_bytes(wafer), link_bytes(passes, wafer))
+        loads = moved.link_bytes(wafer)
+        assert all(loads[link[1:]] == size for link, size in oracle.links.items() if link[0] == wafer)
     assert all(stage.end <= program.hardware.sram_bytes for stage in program.stages)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_a_problem_that_does_not_fit_fails_with_numbers(seed):
+    with pytest.raises(NoFit) as caught:
+        map_problem(first_problem(random.Random(seed), fitting=False))
+    assert caught.value.failure.needed_bytes > caught.value.failure.available_bytes >= 0
+
+
 @pytest.mark.parametrize("seed", range(120))
-def test_a_mapping_computes_the_reference_or_fails_with_numbers(seed):
+def test_a_mapping_computes_the_reference(seed):
     rng = random.Random(seed)
-    problem = random_problem(rng)
-    try:
-        mapping = map_problem(problem)
-    except NoFit as error:
-        assert error.failure.needed_bytes > error.failure.available_bytes >= 0
-        return
+    problem = first_problem(rng, fitting=True)
+    mapping = map_problem(problem)
     weights = RandomWeights(problem.spec, seed)
     texts = [
         [rng.randrange(problem.spec.vocab) for _ in range(rng.randint(3, problem.context))]

@@ -12,7 +12,7 @@ from waferscale.mapper.problem import GEMM_ALGORITHMS, MappingProblem
 from waferscale.mapper.schedule import decode_phase, largest_microbatch, prefill_phase
 from waferscale.models.load import load_model
 from waferscale.wafer.ir.collectives import ALGORITHMS
-from waferscale.wafer.ir.program import Reduce
+from waferscale.wafer.ir.steps import Reduce
 
 USERS = 20
 

@@ -7,8 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from exhaustive import optimum
-from small_problems import mesh, random_config, random_problem
+from exhaustive import enumerable_problem, gaps
+from small_problems import mesh, random_problem
 
 from waferscale.mapper.capacity import largest_batch, longest_context
 from waferscale.mapper.cost_model import least_cycles
@@ -19,7 +19,6 @@ from waferscale.mapper.problem import OBJECTIVES, MappingProblem
 from waferscale.mapper.schedule import largest_microbatch, prefill_phase
 from waferscale.models.load import load_model
 from waferscale.models.ops import Mixer
-from waferscale.models.sizes import weight_bytes
 from waferscale.wafer.analysis.timing import time_pass
 from waferscale.wafer.hardware.file import load_hardware
 
@@ -37,21 +36,14 @@ def measures(mapping):
     return {"latency": time.cycles, "cores": mapping.cores, "throughput": max(time.stages)}
 
 
-def enumerable_problem(seed):
-    rng = random.Random(seed)
-    config = random_config(rng)
-    config["n_layer" if "n_layer" in config else "num_hidden_layers"] = 1
-    spec, width, height = load_model(config, dtype="fp32").spec, rng.randint(2, 5), rng.randint(2, 5)
-    sram_bytes = int(weight_bytes(spec) * rng.choice([1.7, 2.5, 6]) / (width * height)) + 400
-    return MappingProblem(spec, mesh(width, height, sram_bytes), 8, kv_dtype="fp32", objective=OBJECTIVES[seed % 3])
-
-
 @pytest.mark.parametrize("seed", range(24))
-def test_within_two_percent_of_the_optimum(seed):
+def test_each_partitioner_alone_keeps_its_published_gap_to_the_optimum(seed):
     problem = enumerable_problem(seed)
-    mapping = map_problem(problem)
-    found = sum(timed(mapping).stages) if problem.objective == "latency" else measures(mapping)[problem.objective]
-    assert found <= 1.02 * optimum(problem, found)
+    excess = gaps(problem)
+    assert excess["slicing"] <= 0.02
+    assert excess["equal strips"] <= (0.2 if problem.objective == "throughput" else 0.02)
+    assert excess["strip packing"] <= {"latency": 0.35, "cores": 0.15, "throughput": 1}[problem.objective]
+    assert excess["all"] == min(excess.values())
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama-3.2-1b", "gpt-oss-20b"])

@@ -11,7 +11,8 @@ from waferscale.mapper.lowering.verify import InvalidProgram, verify
 from waferscale.mapper.problem import MappingProblem
 from waferscale.models.load import load_model
 from waferscale.wafer.ir.operations import Linear
-from waferscale.wafer.ir.program import Compute, Group, Multicast, Reduce
+from waferscale.wafer.ir.program import Group
+from waferscale.wafer.ir.steps import Compute, Multicast, Reduce
 
 SPEC = load_model("toy").spec
 

@@ -46,7 +46,7 @@ def test_every_family_has_answers_and_is_documented():
 @pytest.mark.parametrize("family", SMALL)
 def test_every_output_reaches_the_head(family):
     graph = operator_graph(load_model(SMALL[family]).spec, 8, 1, 2, 4)
-    assert [node for node, degree in graph.out_degree if degree == 0] == [len(graph) - 1]
+    assert [node for node, degree in graph.out_degree if degree == 0] == ["head"]
 
 
 def test_gpt2_scale_flags():

@@ -48,7 +48,7 @@ def test_a_tied_table_is_stored_once_and_still_multiplied():
     tied, untied = spec("llama-3.2-1b"), spec("llama-3.2-1b", overrides=["tie_word_embeddings=false"])
     table = 128_256 * 2048
     assert sizes.weight_bytes(untied) - sizes.weight_bytes(tied) == 2 * table
-    assert operator_graph(tied, 1, 1, 2, 4).nodes[len(tied.ops) - 1]["macs"] == table
+    assert operator_graph(tied, 1, 1, 2, 4).nodes["head"]["macs"] == table
 
 
 def test_sizes_under_text_config_are_read_and_never_guessed():

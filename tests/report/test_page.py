@@ -10,8 +10,8 @@ import waferscale
 from waferscale.api.describe import core_map
 from waferscale.api.records import plain
 from waferscale.report import palette
-from waferscale.wafer.analysis.routes import DIRECTIONS
 from waferscale.wafer.analysis.traffic import link_bytes
+from waferscale.wafer.ir.routes import DIRECTIONS
 
 EXPERTS = {
     "model_type": "mixtral",

@@ -7,16 +7,15 @@ from executor_helpers import AT, COLUMNS, HARDWARE, ROWS, Bench, close
 from waferscale.wafer.ir import collectives
 from waferscale.wafer.ir import operations as op
 from waferscale.wafer.ir.memory import Tile, TokenSharding
-from waferscale.wafer.ir.program import (
+from waferscale.wafer.ir.program import Group, Region
+from waferscale.wafer.ir.steps import (
     Compute,
     DistributedGemm,
-    Group,
     HostRead,
     HostWrite,
     KVScatter,
     Multicast,
     Reduce,
-    Region,
     Transfer,
 )
 

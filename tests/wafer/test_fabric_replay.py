@@ -9,12 +9,12 @@ from waferscale.mapper.lowering.lower import decode_program
 from waferscale.mapper.problem import Mapping, MappingProblem, PlacedStage, Shard
 from waferscale.models.load import load_model
 from waferscale.report.fabric import render_replay
-from waferscale.wafer.analysis.routes import route_of
 from waferscale.wafer.analysis.timing import time_pass
 from waferscale.wafer.fabric import replay as replay_module
 from waferscale.wafer.fabric.replay import replay
 from waferscale.wafer.ir.collectives import ALGORITHMS
-from waferscale.wafer.ir.program import Region, Transfer
+from waferscale.wafer.ir.program import Region
+from waferscale.wafer.ir.steps import Transfer
 
 WAFER = replace(MESH, width=64, height=64, sram_bytes=2**20, reduce_cycles=500)
 SIZES = {"hidden_size": 96, "intermediate_size": 200, "num_hidden_layers": 3, "vocab_size": 300}
@@ -49,7 +49,7 @@ def test_a_decode_steps_communication_agrees_with_the_cycle_model(config, region
 def test_transfers_cross_as_many_links_as_the_analysis_counts(regions):
     decode = program(LLAMA, regions)
     transfers = tuple(step for step in decode.steps if isinstance(step, Transfer) and step.stage == 0)
-    counted = sum(route_of(step, *regions[:2], 1, WAFER).legs[0].wavelet_hops for step in transfers)
+    counted = sum(step.sends(decode.context()).routes[0].legs[0].wavelet_hops for step in transfers)
     assert replay(replace(decode, steps=transfers)).wavelet_hops == counted > 0
 
 

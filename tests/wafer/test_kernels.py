@@ -9,7 +9,7 @@ from executor_helpers import AT, COLUMNS, ROWS, Bench, close
 
 from waferscale.wafer.ir import operations as op
 from waferscale.wafer.ir.memory import Tile, TokenSharding
-from waferscale.wafer.ir.program import Compute
+from waferscale.wafer.ir.steps import Compute
 
 FLOATS = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp8": ml_dtypes.float8_e4m3fn}
 FIRST_ROW = (np.arange(ROWS) == 0)[:, None, None, None]

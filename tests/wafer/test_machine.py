@@ -16,7 +16,8 @@ from waferscale.common.errors import InputError
 from waferscale.wafer.executor import Machine, host_bytes
 from waferscale.wafer.ir import operations as op
 from waferscale.wafer.ir.memory import Even, Load, Tile
-from waferscale.wafer.ir.program import Group, Multicast, Reduce, Region
+from waferscale.wafer.ir.program import Group, Region
+from waferscale.wafer.ir.steps import Multicast, Reduce
 from waferscale.wafer.kernels.throttle import ThreadThrottle
 
 MATRIX = np.random.default_rng(1).standard_normal((20, 22)).astype(np.float32)

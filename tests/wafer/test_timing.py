@@ -6,23 +6,14 @@ import numpy as np
 import pytest
 
 from waferscale.wafer.analysis.colors import count_colors
-from waferscale.wafer.analysis.timing import FASTEST, Cost, fastest_reduce, step_cost, time_pass, transfer_cost
+from waferscale.wafer.analysis.timing import time_pass
 from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir.cost import Cost
 from waferscale.wafer.ir.memory import BITS, Buffer, Tile, TokenSharding
 from waferscale.wafer.ir.operations import Add, ExpertUp, Linear, Routing
-from waferscale.wafer.ir.program import (
-    Compute,
-    DistributedGemm,
-    Group,
-    HostRead,
-    Multicast,
-    Origin,
-    Program,
-    Reduce,
-    Region,
-    Stage,
-    Transfer,
-)
+from waferscale.wafer.ir.program import Context, Group, Origin, Program, Region, Stage, Step
+from waferscale.wafer.ir.steps import Compute, DistributedGemm, HostRead, Multicast, Reduce, Transfer
+from waferscale.wafer.ir.steps.collective import FASTEST, fastest_reduce
 
 IDEAL = Hardware(
     name="test",
@@ -40,6 +31,10 @@ IDEAL = Hardware(
 )
 REAL = replace(IDEAL, vector_cycles=3, loop_cycles=1, reduce_cycles=100, shift_cycles=50)
 AT = {"origin": Origin("test", "test", 0), "stage": 0}
+
+
+def step_cost(step, tokens, hardware, trace=None):
+    return step.cost(Context(hardware, tokens, trace=trace))
 
 
 def buffer(*shape, dtype="fp32", stage=0, token_sharding=None):
@@ -156,7 +151,7 @@ def test_only_meshgemm_keeps_its_rounds_short_on_a_long_ring():
 
 
 def test_a_transfer_on_one_wafer():
-    cost = transfer_cost(transfer(), Region(0, 1, 1, 1, 1), Region(0, 3, 2, 1, 1), 1, REAL)
+    cost = transfer().cost(Context(REAL, 1, [Region(0, 1, 1, 1, 1), Region(0, 3, 2, 1, 1)]))
     assert cost == Cost(hops=3 + 5, serialisation=7, step_overhead=100)
 
 
@@ -205,3 +200,11 @@ def test_a_transfer_takes_colors_from_its_receiver_too():
 
 def test_a_product_on_one_core_needs_no_color():
     assert count_colors(program([product("meshgemm", 1)], Region(0, 0, 0, 1, 1))).static == 0
+
+
+def test_a_kind_of_step_that_does_not_say_what_it_costs_cannot_be_made():
+    class Teleport(Step):
+        kind = "teleport"
+
+    with pytest.raises(TypeError, match=r"colors.*cost.*describe.*sends"):
+        Teleport(**AT)

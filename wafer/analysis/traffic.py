@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from waferscale.wafer.analysis.routes import DIRECTIONS, Legs, Pattern, demands, route_of
-from waferscale.wafer.ir.program import Program, Region, Trace, Transfer
+from waferscale.wafer.ir.program import Program, Region, Trace
+from waferscale.wafer.ir.routes import DIRECTIONS, Legs, Pattern
 
 HOTTEST_LINKS = 8
 
@@ -99,16 +99,14 @@ def _gather(passes: Sequence[Passes]) -> tuple[dict[int, LinkDemand], dict[tuple
     hops: dict[tuple[str, str], float] = defaultdict(float)
     crossing = 0
     for run in passes:
-        program = run.program
-        for step in program.steps:
-            region, key = program.stages[step.stage].region, (step.origin.operator, step.kind)
-            for pattern, size in demands(step, program, run.trace):
+        at = run.program.context(run.trace)
+        for step in run.program.steps:
+            region, key, sends = at.regions[step.stage], (step.origin.operator, step.kind), step.sends(at)
+            for pattern, size in sends.patterns:
                 wafers[region.wafer].patterns[region, pattern] += size * run.count
                 sent[key] += pattern.messages * size * run.count
                 hops[key] += pattern.hops * size * run.count
-            if isinstance(step, Transfer):
-                there = program.stages[step.target.stage].region
-                trip = route_of(step, region, there, program.tokens, program.hardware)
+            for trip in sends.routes:
                 sent[key] += trip.wavelets * run.count
                 crossing += trip.wavelets * trip.wafers_crossed * run.count
                 for legs in trip.legs:

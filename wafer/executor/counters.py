@@ -1,6 +1,7 @@
 """Executed traffic: the messages that the kernels tallied, routed over the links.
 
-It shares no code with the analysis that predicts traffic from shapes, so that each checks the other.
+It routes by other code than the analysis, so each checks the other. Both take from `wafer.ir` who sends to whom, and
+`tests/hop_oracle.py` checks that.
 """
 
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ from waferscale.wafer.executor.patterns import Pattern
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.memory import Ints
 from waferscale.wafer.ir.program import Region
-from waferscale.wafer.ir.transfers import Messages
+from waferscale.wafer.ir.steps.transfer import Messages
 
 
 @dataclass(frozen=True)

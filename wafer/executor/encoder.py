@@ -13,19 +13,18 @@ from waferscale.wafer.executor.patterns import Pattern
 from waferscale.wafer.executor.sram import Sram, panels
 from waferscale.wafer.ir.memory import Buffer, Ints, cdiv
 from waferscale.wafer.ir.operations import KVUpdate, Routing, Scores
-from waferscale.wafer.ir.program import (
+from waferscale.wafer.ir.program import Program, Step
+from waferscale.wafer.ir.steps import (
     Compute,
     DistributedGemm,
     HostRead,
     HostWrite,
     KVScatter,
     Multicast,
-    Program,
     Reduce,
-    Step,
     Transfer,
 )
-from waferscale.wafer.ir.transfers import messages as messages_of
+from waferscale.wafer.ir.steps.transfer import messages as messages_of
 from waferscale.wafer.kernels import LANES, elementwise, messages, multicasts, selection
 from waferscale.wafer.kernels.attention import Tokens
 from waferscale.wafer.kernels.lines import Lines

@@ -16,7 +16,8 @@ from waferscale.wafer.executor.sram import Sram, panels
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.collectives import root
 from waferscale.wafer.ir.memory import Buffer, Ints
-from waferscale.wafer.ir.program import HostRead, HostWrite, Program, Trace
+from waferscale.wafer.ir.program import Program, Trace
+from waferscale.wafer.ir.steps import HostRead, HostWrite
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.elementwise import convert
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from waferscale.wafer.analysis.routes import DIRECTIONS
 from waferscale.wafer.fabric.progress import Progress, part_of
 from waferscale.wafer.fabric.stream_engine import NONE
 from waferscale.wafer.fabric.streams import Streams, simulate
 from waferscale.wafer.fabric.topology import LinkLoads
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.collectives import multicast_cycles, reduce_colors, reduce_cycles, root, sends
+from waferscale.wafer.ir.routes import DIRECTIONS
 
 COLLECTIVES = ("reduce", "multicast", "allreduce")
 # Rows share no link, so they are simulated a band at a time. A band that stays in the host's cache runs far faster.

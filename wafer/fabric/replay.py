@@ -11,25 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from waferscale.wafer.analysis.routes import route_of
-from waferscale.wafer.analysis.timing import program_step_cost
 from waferscale.wafer.fabric.lines import run_collective
 from waferscale.wafer.fabric.progress import Progress, part_of
 from waferscale.wafer.fabric.streams import Streams, simulate
 from waferscale.wafer.hardware.spec import Hardware
-from waferscale.wafer.ir.program import (
-    Collective,
-    DistributedGemm,
-    KVScatter,
-    Program,
-    Reduce,
-    Region,
-    Step,
-    Trace,
-    Transfer,
-    wavelets,
-)
-from waferscale.wafer.ir.transfers import messages
+from waferscale.wafer.ir.program import Program, Region, Step, Trace, wavelets
+from waferscale.wafer.ir.steps import Collective, Reduce, Transfer
+from waferscale.wafer.ir.steps.transfer import messages
 
 # A few seconds of simulation. A Program that needs more is represented by one stage.
 MAX_WAVELET_HOPS = 30_000_000
@@ -141,15 +129,17 @@ def replay(
 
 
 def _occurrences(program: Program, trace: Trace | None) -> Iterator[_Occurrence]:
+    at = program.context(trace)
+
     def analytic(steps: Sequence[Step]) -> float:
-        costs = [program_step_cost(step, program, trace) for step in steps]
+        costs = [step.cost(at) for step in steps]
         return float(sum(cost.cycles - cost.step_overhead for cost in costs))
 
     together: list[list[Transfer]] = []
     for step in program.steps:
         if isinstance(step, Collective):
-            times, rows = step.extent(step.buffer.tokens, trace)
-            size = int(wavelets(rows * step.width, step.buffer.bits, program.hardware))
+            times, size = step.message(at)
+            size = int(size)
             if times and size and step.group.cores > 1:
                 line = _Line(step.algorithm if isinstance(step, Reduce) else None, int(step.group.cores), size)
                 yield _Occurrence(line, step.stage, float(times), analytic([step]))
@@ -157,7 +147,7 @@ def _occurrences(program: Program, trace: Trace | None) -> Iterator[_Occurrence]
             if not (step.follows and together):
                 together.append([])
             together[-1].append(step)
-        elif isinstance(step, DistributedGemm | KVScatter):
+        elif step.colors()[1]:
             yield _Occurrence(None, step.stage, 1, 0)
     for transfers in together:
         handover = _handover(transfers, program)
@@ -201,7 +191,7 @@ def _too_long(occurrences: list[_Occurrence], program: Program) -> bool:
         if isinstance(what, _Line):
             hops += what.cores * what.wavelets * (what.cores // 4 if what.algorithm == "star" else 2)
         elif what is not None:
-            trips = (route_of(step, what.here, what.there, program.tokens, program.hardware) for step in what.transfers)
+            trips = (trip for step in what.transfers for trip in step.sends(program.context()).routes)
             hops += sum(legs.wavelet_hops for trip in trips for legs in trip.legs)
     return hops > MAX_WAVELET_HOPS
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from waferscale.wafer.analysis.routes import DIRECTIONS
+from waferscale.wafer.ir.routes import DIRECTIONS
 
 EAST, WEST, SOUTH, NORTH, RAMP = range(5)
 """A router's ports: the four `DIRECTIONS`, and its core."""

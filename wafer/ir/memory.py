@@ -94,6 +94,10 @@ class Buffer:
     def width(self) -> Size:
         return self.shape[-1]
 
+    @property
+    def label(self) -> str:
+        return f"{self.name.rsplit('.', 1)[-1]}[{'x'.join(map(str, self.shape))}]"
+
 
 @dataclass(frozen=True, slots=True)
 class Tile:

@@ -61,6 +61,12 @@ class Operation:
         """Whether the operands' shapes agree, so that the kernel stays inside its buffers."""
         raise NotImplementedError
 
+    def fault(self) -> str | None:
+        return None if self.in_bounds() else f"runs {type(self).__name__} on buffers whose shapes do not agree"
+
+    def describe(self) -> str:
+        return f"{type(self).__name__} into {self.writes().label}"
+
 
 def _tiles(*tiles: Tile | None) -> tuple[Buffer, ...]:
     return tuple(buffer for tile in tiles if tile for buffer in tile.buffers)
@@ -337,6 +343,9 @@ class Softmax(Operation):
 
     def writes(self) -> Buffer:
         return {"max": self.peak, "exp": self.total, "divide": self.scores}[self.part]
+
+    def describe(self) -> str:
+        return f"Softmax {self.part} into {self.writes().label}"
 
     def work(self, rows: Size) -> tuple[Work, ...]:
         return (Work({"max": 2, "exp": _EXP + 2, "divide": 2}[self.part], rows * self.scores.width),)

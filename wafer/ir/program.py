@@ -4,18 +4,20 @@ Each step covers a stage's whole rectangle or its roots, so a Program's size fol
 The executor, the traffic and cycle analyses and the wavelet simulator all read this one description.
 """
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, NamedTuple
 
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.collectives import root
+from waferscale.wafer.ir.cost import Cost
 from waferscale.wafer.ir.memory import Axis, Buffer, Load, Size, Use, cdiv
-from waferscale.wafer.ir.operations import Matmul, Operation, Routing
+from waferscale.wafer.ir.operations import Routing
+from waferscale.wafer.ir.routes import Sends
 
 Trace = Mapping[str, int]
 """The hits of each `Routing.key` in one executed pass."""
-Combine = Literal["sum", "max", "topk"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class Region:
     def along_mesh_x(self, axis: Axis) -> bool:
         """Whether the stage's lines along this axis run along the mesh's X."""
         return (axis == "x") != self.transposed
+
+    def mesh_axis(self, axis: Axis) -> str:
+        return "X" if self.along_mesh_x(axis) else "Y"
 
     def on_mesh(self, row: Size, column: Size) -> tuple[Size, Size]:
         """The mesh's (x, y) of a core."""
@@ -93,7 +98,7 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """Each line of cores along `axis` is cut, from its start, into `runs` runs of `cores`; cores past them sit out."""
+    """The groups of a collective: each line along `axis` starts with `runs` runs of `cores`. Later cores sit out."""
 
     axis: Axis
     cores: Size
@@ -104,9 +109,24 @@ class Group:
         """Where on each line the runs meet."""
         return range(root(self.cores), (self.runs - 1) * self.cores + root(self.cores) + 1, self.cores)
 
+    def fits(self, region: Region) -> bool:
+        return bool(0 < self.cores * self.runs <= (region.columns if self.axis == "x" else region.rows))
+
+
+class Context(NamedTuple):
+    """What a step's cost and traffic depend on, besides the step. Within a stage, its cost needs no `regions`."""
+
+    hardware: Hardware
+    tokens: int
+    regions: Sequence[Region] = ()
+    trace: Trace | None = None
+    """Without a trace, every expert is taken to be equally likely."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Step:
+class Step(ABC):
+    """One thing that all the cores of a stage do. A kind that leaves out an abstract method cannot be made."""
+
     kind: ClassVar[str]
     origin: Origin
     stage: int
@@ -125,6 +145,26 @@ class Step:
     def writes(self) -> tuple[Buffer, ...]:
         return ()
 
+    @abstractmethod
+    def cost(self, at: Context) -> Cost:
+        """Give the cycles that it takes, by cause."""
+
+    @abstractmethod
+    def sends(self, at: Context) -> Sends:
+        """Give the load that it puts on the links."""
+
+    @abstractmethod
+    def colors(self) -> tuple[object, int]:
+        """Give a key for its routes, which steps with the same key share, and the colors of their busiest router."""
+
+    @abstractmethod
+    def describe(self, at: Context) -> str:
+        """Say what it does, for the listing and the timeline."""
+
+    def fault(self, region: Region) -> str | None:
+        """Say why the verifier must refuse it, if it would reach outside its buffers or its region."""
+        return None
+
     def extent(self, slots: Size, trace: Trace | None) -> tuple[Size, Size]:
         """How often the step runs and over how many rows: as traced, or else expected under balanced routing."""
         if self.routing is None:
@@ -136,171 +176,6 @@ class Step:
             hits = trace[self.routing.key]
             chance = min(hits, 1)
         return self.times * chance, hits if self.per_hit else slots
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Compute(Step):
-    """Each core runs a kernel on its own buffers."""
-
-    kind = "compute"
-    operation: Operation
-
-    def reads(self) -> tuple[Buffer, ...]:
-        return self.operation.reads()
-
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.operation.writes(),)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Collective(Step):
-    """Each message is the first `width` elements of all the buffer's rows."""
-
-    buffer: Buffer
-    group: Group
-
-    @property
-    def width(self) -> Size:
-        return self.buffer.width
-
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.buffer,)
-
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.buffer,)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Reduce(Collective):
-    """In the order of `collectives.sends`, each receiver combines what arrives with its own values, and rounds them.
-
-    The root's buffer ends with the result. What the other cores' buffers then hold is undefined.
-    """
-
-    kind = "reduce"
-    combine: Combine = "sum"
-    algorithm: str
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Multicast(Collective):
-    """The root's buffer goes to every other core of its run, as one message that the routers copy."""
-
-    kind = "multicast"
-    front: Size | None = None
-    """Send only so many elements of each row."""
-
-    @property
-    def width(self) -> Size:
-        return self.buffer.width if self.front is None else self.front
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DistributedGemm(Step):
-    """A matrix product on spread tokens, with the weights or the cache in place: rounds of compute and shift.
-
-    The operation's source is spread along one axis and its target along the other, in `runs` independent runs along
-    "x". In each round every core runs the operation on one block of tokens, adding to the block's partial sums.
-    `wafer.rings` says how the blocks travel. They do so in `moving_source` and `moving_target`, each with room for a
-    core's share and one more block, to receive while it computes. On cores past the last run the target becomes zero.
-    """
-
-    kind = "shift"
-    operation: Matmul
-    algorithm: Literal["meshgemm", "cannon", "summa"]
-    moving_source: Buffer
-    moving_target: Buffer
-    runs: int = 1
-
-    def reads(self) -> tuple[Buffer, ...]:
-        return self.operation.reads()
-
-    def writes(self) -> tuple[Buffer, ...]:
-        return self.operation.target, self.moving_source, self.moving_target
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class KVScatter(Step):
-    """Bring spread keys and values to the rows that cache them.
-
-    For each token i of the pass, the core that holds it multicasts source[its slot, offset:] along its whole column, as
-    one message, and the row that owns the token's position keeps it in target[i // rows].
-    """
-
-    kind = "multicast"
-    source: Buffer
-    offset: int
-    target: Buffer
-
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.source,)
-
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.target,)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Transfer(Step):
-    """Hand an activation to a later stage, perhaps on another wafer, in the messages that `wafer.transfers` lists.
-
-    It is a vector of `features`, cut evenly over each stage's rows, or with `features` None a record that every core
-    holds whole. `diagonal` picks among the cores that hold copies: those that face each other, or a diagonal of them.
-    """
-
-    kind = "transfer"
-    source: Buffer
-    target: Buffer
-    features: int | None
-    diagonal: bool = False
-    follows: bool = False
-    """It streams right behind the previous activation, on the same routes."""
-
-    @property
-    def shape(self) -> tuple[object, ...]:
-        """All that its messages depend on, besides the two regions and the tokens."""
-        source = self.source
-        return (
-            self.features,
-            self.diagonal,
-            self.roots_of,
-            source.bits,
-            source.width,
-            source.token_sharding,
-            self.target.token_sharding,
-        )
-
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.source,)
-
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.target,)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class HostWrite(Step):
-    """The host gives the root core of each row the ids of that row's token slots: tokens, or positions + `offset`."""
-
-    kind = "host"
-    target: Buffer
-    what: Literal["tokens", "positions"]
-    offset: int = 0
-
-    def writes(self) -> tuple[Buffer, ...]:
-        return (self.target,)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class HostRead(Step):
-    """The host reads row 0: the chosen token from a record or, when asked, the logits from `start` up to `stop`."""
-
-    kind = "host"
-    source: Buffer
-    what: Literal["token", "logits"]
-    start: int = 0
-    stop: int = 0
-
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.source,)
 
 
 @dataclass(frozen=True)
@@ -316,6 +191,9 @@ class Program:
     steps: tuple[Step, ...]
     tokens: int
     span: int
+
+    def context(self, trace: Trace | None = None) -> Context:
+        return Context(self.hardware, self.tokens, [stage.region for stage in self.stages], trace)
 
 
 def wavelets(elements: Size, bits: int, hardware: Hardware) -> Size:

@@ -1,0 +1,110 @@
+"""Which links a step's messages cross, computed from shapes alone.
+
+Within a stage the load is a `Pattern`, a profile along the lines of cores that every step of that form shares. Between
+stages it is `Legs`, the straight runs of XY routes. Neither walks a route link by link.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from waferscale.wafer.ir.memory import Axis, Ints
+
+DIRECTIONS = ("+x", "-x", "+y", "-y")
+"""A link is named by the core that it leaves and its direction on the mesh."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """`crossings[way, line, core]` messages leave a core forwards (way 0) or backwards along a stage's `axis`.
+
+    It has a single line when all the stage's lines are alike. `messages` and `hops` are for the whole stage.
+    """
+
+    axis: Axis
+    crossings: Ints
+    messages: int
+    hops: int
+    only: range | None = None
+    """The lines that carry it, if not all."""
+
+
+@dataclass(frozen=True)
+class Legs:
+    """Straight runs on one wafer. Run i loads the links that leave cores `start[i]` up to `stop[i]` of mesh row or
+    column `line[i]`, in `DIRECTIONS[direction[i]]`, with `wavelets[i]`."""
+
+    wafer: int
+    direction: Ints
+    line: Ints
+    start: Ints
+    stop: Ints
+    wavelets: Ints
+
+    @property
+    def wavelet_hops(self) -> int:
+        return int((self.stop - self.start) @ self.wavelets)
+
+    def busiest(self) -> int:
+        """The most wavelets on one link, by a sweep over the ends of the runs."""
+        line = (self.direction << 40) + (self.line << 20)
+        places = np.concatenate([line + self.stop, line + self.start])
+        changes = np.concatenate([-self.wavelets, self.wavelets])
+        return int(np.cumsum(changes[np.argsort(places, kind="stable")]).max(initial=0))
+
+
+@dataclass(frozen=True)
+class Route:
+    """A transfer on the mesh: its legs, all that is sent, the longest route, and the most through one core's ramp."""
+
+    legs: tuple[Legs, ...]
+    wavelets: int
+    longest_hops: int
+    ramp_wavelets: int
+    wafers_crossed: int
+
+
+class Sends(NamedTuple):
+    """All that a step puts on the links."""
+
+    patterns: Sequence[tuple[Pattern, float]] = ()
+    """Each comes with the wavelets of one message, times how often it is sent."""
+    routes: Sequence[Route] = ()
+
+
+def straight_runs(forwards: int, line: Ints, start: Ints, end: Ints, size: Ints) -> Ints:
+    """Give the fields of `Legs` for messages along X (`forwards` 0) or Y (2)."""
+    back = end < start
+    runs = np.stack([forwards + back, line, np.minimum(start, end) + back, np.maximum(start, end) + back, size])
+    return runs[:, start != end]
+
+
+def crossings(source: Ints, target: Ints, cores: int) -> Ints:
+    """[way, line, core] from messages [line, message], as a running sum of where routes begin and end."""
+    lines = len(source)
+    back = target < source
+    base = (back * lines + np.arange(lines)[:, None]) * (cores + 1) + back
+    begin, end = (
+        np.bincount((base + at).ravel(), minlength=2 * lines * (cores + 1))
+        for at in (np.minimum(source, target), np.maximum(source, target))
+    )
+    return np.cumsum((begin - end).reshape(2, lines, cores + 1), axis=2)[:, :, :cores]
+
+
+def fan_out(held: Ints) -> Ints:
+    """[way, 1, core] when core p multicasts held[p] messages to both ends."""
+    forwards, backwards = np.cumsum(held), np.cumsum(held[::-1])[::-1]
+    forwards[-1] = backwards[0] = 0
+    return np.stack([forwards, backwards])[:, None]
+
+
+def repeated(
+    axis: Axis, run: Ints, sent: int, runs: int, rows: int, columns: int, only: range | None = None
+) -> Pattern:
+    """Repeat one run's crossings along each line. `sent` counts the messages of the lines that `run` lists."""
+    length, lines = (columns, rows) if axis == "x" else (rows, columns)
+    loads = np.pad(np.tile(run, runs), ((0, 0), (0, 0), (0, length - runs * run.shape[2])))
+    copies = len(only) if only else lines // run.shape[1]
+    return Pattern(axis, loads, sent * runs * copies, int(loads.sum()) * copies, only)

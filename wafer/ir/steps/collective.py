@@ -1,0 +1,142 @@
+"""Reductions and multicasts within groups of cores, along a stage's rows or columns."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
+from typing import Literal
+
+import numpy as np
+
+from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir import collectives
+from waferscale.wafer.ir.collectives import ALGORITHMS, multicast_cycles, reduce_cycles
+from waferscale.wafer.ir.cost import Cost
+from waferscale.wafer.ir.memory import Buffer, Size, least, most
+from waferscale.wafer.ir.program import Context, Group, Region, Step, wavelets
+from waferscale.wafer.ir.routes import Pattern, Sends, crossings, fan_out, repeated
+
+Combine = Literal["sum", "max", "topk"]
+FASTEST = "fastest"
+"""Stands for a reduction's algorithm while the mapper prices many shapes, each of which will get its own."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Collective(Step):
+    """Each message is the first `width` elements of all the buffer's rows."""
+
+    buffer: Buffer
+    group: Group
+
+    @property
+    def width(self) -> Size:
+        return self.buffer.width
+
+    def reads(self) -> tuple[Buffer, ...]:
+        return (self.buffer,)
+
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.buffer,)
+
+    def message(self, at: Context) -> tuple[Size, Size]:
+        """Give how often the step runs, and the wavelets of each message."""
+        times, rows = self.extent(self.buffer.tokens, at.trace)
+        return times, wavelets(rows * self.width, self.buffer.bits, at.hardware)
+
+    def fault(self, region: Region) -> str | None:
+        if not 0 < self.width <= self.buffer.width:
+            return f"sends more than {self.buffer.name} holds"
+        return None if self.group.fits(region) else "leaves its region"
+
+    def _sends(self, algorithm: str | None, at: Context) -> Sends:
+        (times, size), region = self.message(at), at.regions[self.stage]
+        return Sends([(_collective(algorithm, self.group, self.roots_of, region.rows, region.columns), times * size)])
+
+    def _describe(self, at: Context) -> str:
+        sent, axis = replace(self.buffer, shape=(*self.buffer.shape[:-1], self.width)), self.group.axis
+        return f"{sent.label} along {at.regions[self.stage].mesh_axis(axis)}, over {self.group.cores} cores"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reduce(Collective):
+    """In the order of `collectives.sends`, each receiver combines what arrives with its own values, and rounds them.
+
+    The root's buffer ends with the result. What the other cores' buffers then hold is undefined.
+    """
+
+    kind = "reduce"
+    combine: Combine = "sum"
+    algorithm: str
+
+    def cost(self, at: Context) -> Cost:
+        (times, size), cores, hardware = self.message(at), self.group.cores, at.hardware
+        overhead, rest = hardware.reduce_cycles * (cores > 1), most(size - 1, 0) * (cores > 1)
+        if self.algorithm == FASTEST:
+            cycles = reduce(least, (_allowed_reduce_cycles(each, cores, size, hardware) for each in ALGORITHMS))
+            return Cost(hops=cycles, step_overhead=overhead).repeated(times)
+        timed = reduce_cycles if isinstance(cores + size, np.ndarray) else _known_reduce_cycles
+        first, whole = (timed(self.algorithm, cores, length, hardware) for length in (1, size))
+        return Cost(hops=first, serialisation=rest, contention=whole - first - rest, step_overhead=overhead).repeated(
+            times
+        )
+
+    def sends(self, at: Context) -> Sends:
+        return self._sends(self.algorithm, at)
+
+    def colors(self) -> tuple[object, int]:
+        return (self.algorithm, self.group), collectives.reduce_colors(self.algorithm, self.group.cores)
+
+    def describe(self, at: Context) -> str:
+        return f"{self.algorithm} {self.combine} of {self._describe(at)}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Multicast(Collective):
+    """The root's buffer goes to every other core of its run, as one message that the routers copy."""
+
+    kind = "multicast"
+    front: Size | None = None
+    """Send only so many elements of each row."""
+
+    @property
+    def width(self) -> Size:
+        return self.buffer.width if self.front is None else self.front
+
+    def cost(self, at: Context) -> Cost:
+        (times, size), cores = self.message(at), self.group.cores
+        first = multicast_cycles(cores, 1, at.hardware)
+        return Cost(hops=first, serialisation=most(size - 1, 0) * (cores > 1)).repeated(times)
+
+    def sends(self, at: Context) -> Sends:
+        return self._sends(None, at)
+
+    def colors(self) -> tuple[object, int]:
+        return self.group, int(self.group.cores > 1)
+
+    def describe(self, at: Context) -> str:
+        return self._describe(at)
+
+
+@lru_cache(maxsize=4096)
+def fastest_reduce(cores: int, size: float, hardware: Hardware) -> str:
+    """Choose the algorithm that takes the fewest cycles for `size` wavelets."""
+    return min(ALGORITHMS, key=lambda algorithm: _allowed_reduce_cycles(algorithm, cores, size, hardware))
+
+
+_known_reduce_cycles = lru_cache(maxsize=4096)(reduce_cycles)
+"""Every layer repeats the same few reductions."""
+
+
+def _allowed_reduce_cycles(algorithm: str, cores: Size, size: Size, hardware: Hardware) -> Size:
+    cycles = reduce_cycles(algorithm, cores, size, hardware)
+    # A star takes a color for each core, and the other steps need some too.
+    return np.where(cores > hardware.colors // 2, np.inf, cycles) if algorithm == "star" else cycles
+
+
+@lru_cache(maxsize=4096)
+def _collective(algorithm: str | None, group: Group, roots_of: Group | None, rows: int, columns: int) -> Pattern:
+    if algorithm is None:
+        at_root = np.arange(group.cores) == collectives.root(group.cores)
+        run, sent = fan_out(at_root.astype(np.int64)), int(group.cores > 1)
+    else:
+        source, target = collectives.sends(algorithm, group.cores).T
+        run, sent = crossings(source[None], target[None], group.cores), group.cores - 1
+    return repeated(group.axis, run, sent, group.runs, rows, columns, roots_of.roots if roots_of else None)

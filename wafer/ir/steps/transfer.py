@@ -1,0 +1,217 @@
+"""The step between two stages: which core sends which slice of an activation to which, by what route, at what cost."""
+
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+import numpy as np
+
+from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir.cost import Cost, link_latency_cycles, message_cost
+from waferscale.wafer.ir.memory import Buffer, Ints, TokenSharding, cdiv
+from waferscale.wafer.ir.program import Context, Region, Step, wavelets
+from waferscale.wafer.ir.routes import Legs, Route, Sends, straight_runs
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Transfer(Step):
+    """Hand an activation to a later stage, perhaps on another wafer, in the messages that `messages` lists.
+
+    It is a vector of `features`, cut evenly over each stage's rows, or with `features` None a record that every core
+    holds whole. `diagonal` picks among the cores that hold copies: those that face each other, or a diagonal of them.
+    """
+
+    kind = "transfer"
+    source: Buffer
+    target: Buffer
+    features: int | None
+    diagonal: bool = False
+    follows: bool = False
+    """It streams right behind the previous activation, on the same routes."""
+
+    @property
+    def shape(self) -> tuple[object, ...]:
+        """All that its messages depend on, besides the two regions and the tokens."""
+        source = self.source
+        return (
+            self.features,
+            self.diagonal,
+            self.roots_of,
+            source.bits,
+            source.width,
+            source.token_sharding,
+            self.target.token_sharding,
+        )
+
+    def reads(self) -> tuple[Buffer, ...]:
+        return (self.source,)
+
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.target,)
+
+    def cost(self, at: Context) -> Cost:
+        here, there = self._ends(at)
+        if here.wafer == there.wafer:  # Only their offset matters, and a pipeline repeats a few offsets many times.
+            x, y = min(here.x, there.x), min(here.y, there.y)
+            here, there = (replace(region, x=region.x - x, y=region.y - y) for region in (here, there))
+        here, there = replace(here, wafer=0), replace(there, wafer=there.wafer - here.wafer)
+        cost = _route_cost(_Keyed(self.shape, self), here, there, at.tokens, at.hardware)
+        return Cost(serialisation=cost.serialisation + 1, contention=cost.contention) if self.follows else cost
+
+    def sends(self, at: Context) -> Sends:
+        return Sends(routes=[_route(self, *self._ends(at), at.tokens, at.hardware)])
+
+    def colors(self) -> tuple[object, int]:
+        return Transfer, 2  # One route arrives or passes, and one leaves.
+
+    def describe(self, at: Context) -> str:
+        here, there = self._ends(at)
+        away = f" on wafer {there.wafer}" if there.wafer != here.wafer else ""
+        return f"{self.source.name} to stage {self.target.stage}{away}"
+
+    def _ends(self, at: Context) -> tuple[Region, Region]:
+        return at.regions[self.source.stage], at.regions[self.target.stage]
+
+
+@dataclass(frozen=True)
+class End:
+    """One end of every message: the core, and the first token slot and element there."""
+
+    row: Ints
+    column: Ints
+    slot: Ints
+    offset: Ints
+
+
+@dataclass(frozen=True)
+class Messages:
+    """Message i carries `elements[i]` elements of each of `tokens[i]` token slots. Padding arrives as zero, unsent.
+
+    It takes the XY route. To another wafer it runs along its mesh row to the nearer edge, crosses, and comes in along
+    the target's mesh row from the edge nearer to the target. With `fan_out`, the routers of the target's row copy it
+    to the whole row, both ways from the target.
+    """
+
+    source: End
+    target: End
+    tokens: Ints
+    elements: Ints
+    fan_out: bool
+
+
+def messages(step: Transfer, here: Region, there: Region, tokens: int) -> Messages:
+    source_row, source_offset, target_row, target_offset, elements = _slices(step, here, there)
+    if step.source.token_sharding and step.target.token_sharding:
+        source_column, source_slot, target_column, target_slot, counts = _groups(
+            step.source.token_sharding, step.target.token_sharding, tokens
+        )
+        piece, group = np.divmod(np.arange(len(elements) * len(counts)), len(counts))
+        return Messages(
+            End(source_row[piece], source_column[group], source_slot[group], source_offset[piece]),
+            End(target_row[piece], target_column[group], target_slot[group], target_offset[piece]),
+            counts[group],
+            elements[piece],
+            fan_out=False,
+        )
+    source_column, target_column = _columns(step, here, there, source_row, target_row)
+    zero = np.zeros_like(elements)
+    return Messages(
+        End(source_row, source_column, zero, source_offset),
+        End(target_row, target_column, zero, target_offset),
+        zero + tokens,
+        elements,
+        fan_out=True,
+    )
+
+
+def _slices(step: Transfer, here: Region, there: Region) -> tuple[Ints, Ints, Ints, Ints, Ints]:
+    """The runs of features that share a source row and a target row."""
+    if step.features is None:
+        rows = np.arange(there.rows)
+        return rows * here.rows // there.rows, 0 * rows, rows, 0 * rows, 0 * rows + step.source.width
+    size, new_size = cdiv(step.features, here.rows), cdiv(step.features, there.rows)
+    starts = np.union1d(np.arange(0, step.features, size), np.arange(0, step.features, new_size))
+    return starts // size, starts % size, starts // new_size, starts % new_size, np.diff(starts, append=step.features)
+
+
+def _groups(source: TokenSharding, target: TokenSharding, tokens: int) -> tuple[Ints, Ints, Ints, Ints, Ints]:
+    """The runs of tokens that share a source column and a target column."""
+    firsts = [spread.first_block(np.arange(spread.cores)) * spread.block for spread in (source, target)]
+    starts = np.union1d(*firsts)
+    starts = starts[starts < tokens]
+    sender, receiver = source.home(starts // source.block), target.home(starts // target.block)
+    return sender, starts - firsts[0][sender], receiver, starts - firsts[1][receiver], np.diff(starts, append=tokens)
+
+
+def _columns(step: Transfer, here: Region, there: Region, source_row: Ints, target_row: Ints) -> tuple[Ints, Ints]:
+    """Any core with a copy could send it. Facing cores are nearest, but a diagonal never shares a link."""
+    if step.roots_of:
+        sender = np.full_like(source_row, step.roots_of.roots[0])
+    elif step.diagonal:
+        sender = _diagonal(here, source_row)
+    else:
+        _, towards = here.local(*there.on_mesh(target_row, 0 * target_row + there.columns // 2))
+        sender = np.clip(towards, 0, here.columns - 1)
+    if step.diagonal and not (there.transposed and here.wafer == there.wafer):
+        return sender, _diagonal(there, target_row)
+    _, nearest = there.local(*here.on_mesh(source_row, sender))
+    return sender, np.clip(nearest, 0, there.columns - 1)
+
+
+def _diagonal(region: Region, row: Ints) -> Ints:
+    """A column for each row, as few to a column as can be, and all as near the middle as can be."""
+    band = min(region.rows, region.columns)
+    return (region.columns - band) // 2 + row * band // region.rows
+
+
+def _route(step: Transfer, here: Region, there: Region, tokens: int, hardware: Hardware) -> Route:
+    plan = messages(step, here, there, tokens)
+    size = wavelets(plan.tokens * plan.elements, step.source.bits, hardware)
+    x, y = here.on_mesh(plan.source.row, plan.source.column)
+    to_x, to_y = there.on_mesh(plan.target.row, plan.target.column)
+    leaving, arriving = [], []
+    if here.wafer == there.wafer:
+        arriving += [straight_runs(0, y, x, to_x, size), straight_runs(2, to_x, y, to_y, size)]
+        hops = abs(to_x - x) + abs(to_y - y)
+    else:
+        exit_x, entry_x = (np.where(2 * at < hardware.width, 0, hardware.width - 1) for at in (x, to_x))
+        leaving.append(straight_runs(0, y, x, exit_x, size))
+        arriving.append(straight_runs(0, to_y, entry_x, to_x, size))
+        hops = abs(exit_x - x) + abs(to_x - entry_x)
+    if plan.fan_out:
+        for column in (0, there.columns - 1):
+            end_x, end_y = there.on_mesh(plan.target.row, 0 * plan.target.row + column)
+            arriving.append(
+                straight_runs(2, to_x, to_y, end_y, size)
+                if there.transposed
+                else straight_runs(0, to_y, to_x, end_x, size)
+            )
+        hops = hops + np.maximum(plan.target.column, there.columns - 1 - plan.target.column)
+    legs = tuple(
+        Legs(region.wafer, *np.concatenate(runs, axis=1))
+        for region, runs in ((here, leaving), (there, arriving))
+        if runs
+    )
+    ramp = max(
+        np.bincount(np.unique(end.row * region.columns + end.column, return_inverse=True)[1], size).max()
+        for end, region in ((plan.source, here), (plan.target, there))
+    )
+    return Route(legs, int(size.sum()), int(hops.max()), int(ramp), abs(there.wafer - here.wafer))
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    """A transfer that compares by what decides its cost."""
+
+    key: tuple[object, ...]
+    step: Transfer = field(compare=False)
+
+
+@lru_cache(maxsize=4096)
+def _route_cost(keyed: _Keyed, here: Region, there: Region, tokens: int, hardware: Hardware) -> Cost:
+    trip = _route(keyed.step, here, there, tokens, hardware)
+    busiest = max(trip.ramp_wavelets, *(legs.busiest() for legs in trip.legs))
+    if trip.wafers_crossed:
+        sent_bytes = trip.wavelets * hardware.wavelet_bytes
+        busiest = max(busiest, round(sent_bytes / hardware.link_bytes_per_s * hardware.clock_hz))
+    cost = message_cost(trip.longest_hops, trip.ramp_wavelets, busiest, hardware.reduce_cycles, hardware)
+    return cost._replace(off_wafer=trip.wafers_crossed * link_latency_cycles(hardware))
