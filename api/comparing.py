@@ -29,7 +29,7 @@ class Comparison(Viewable):
     output_len: int
     context: int
     curves: tuple[Curve, ...]
-    """Wafers first."""
+    """The wafers' curves come first."""
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     command: tuple[str, ...]

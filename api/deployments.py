@@ -19,8 +19,8 @@ from waferscale.models.spec import ModelSpec
 from waferscale.planner.deployment import GPU, WAFER, Deployment, Speculation
 from waferscale.planner.gpu import Gpu, gpu_names, is_gpu, load_gpu
 from waferscale.planner.on_gpus import OnGpus
+from waferscale.planner.platform import Platform, Workload
 from waferscale.planner.pricing import price_device
-from waferscale.planner.service import Platform, Workload
 from waferscale.planner.speculation import Speculating
 from waferscale.wafer.hardware.file import load_hardware, preset_names
 from waferscale.wafer.hardware.spec import Hardware
@@ -149,7 +149,7 @@ def _platform(
 
 
 def _workload(spec: ModelSpec, options: Options) -> Workload:
-    """Of the context, the prompt and the output, those left out make up the others."""
+    """Read the workload. Of the context, the prompt and the output, those left out make up the others."""
     users, context, prompt, output = map(options.value, ("batch", "context", "prompt_len", "output_len"))
     if context is None:
         usual = max(1, min(_DEFAULT_LEN, read_context(spec, None)[0] // 2))

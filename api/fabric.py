@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from waferscale.api.fabric_results import (
     OfferedRate,
     PatternResult,
 )
+from waferscale.api.options.fabric import SHARED
 from waferscale.common.errors import InputError
-from waferscale.common.files import PathLike
 from waferscale.common.format import excerpt
 from waferscale.common.limits import MAX_SEED
 from waferscale.common.names import choose, suggest
@@ -44,19 +44,7 @@ SWEEP_SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.2)
 
 Core: TypeAlias = tuple[int, int]
 T = TypeVar("T")
-
-
-class FabricOptions(TypedDict, total=False):
-    """All but the last are the command's options of the same name. None means the default."""
-
-    hw: PathLike | None
-    mesh: str | tuple[int, int] | None
-    """WxH or "wafer". By default a small square, or for a collective a short row."""
-    hop_cycles: Typed | None
-    ramp_cycles: Typed | None
-    queue: Typed | None
-    links: bool
-    on_progress: Callable[[str, float], None] | None
+_KEYWORDS = (*(row.name for row in SHARED), "on_progress")
 
 
 def simulate_pattern(
@@ -67,7 +55,7 @@ def simulate_pattern(
     cycles: Typed = 4000,
     routing: str = "xy",
     seed: Typed = 0,
-    **options: Unpack[FabricOptions],
+    **options: Any,
 ) -> PatternResult:
     """Offer random traffic at each rate. With no rates: a third of the pattern's bound, or a `sweep` past it."""
     hw = _hardware(options, DEFAULT_SQUARE)
@@ -110,7 +98,7 @@ def simulate_collective(
     collective: str = "allreduce",
     algorithms: str | Sequence[str] | None = None,
     wavelets: Typed | Sequence[Typed] = 16,
-    **options: Unpack[FabricOptions],
+    **options: Any,
 ) -> CollectiveResult:
     """Run a collective over the whole mesh, for each length of message and each algorithm (by default, all)."""
     hw = _hardware(options, DEFAULT_LINE)
@@ -138,7 +126,7 @@ def simulate_collective(
 
 
 def simulate_messages(
-    routes: str | Iterable[str | tuple[Core, Core]], wavelets: Typed = 16, **options: Unpack[FabricOptions]
+    routes: str | Iterable[str | tuple[Core, Core]], wavelets: Typed = 16, **options: Any
 ) -> MessagesResult:
     """Send one message along each route at once. A route is "0,0 7,3" or ((0, 0), (7, 3))."""
     hw = _hardware(options, DEFAULT_SQUARE)
@@ -163,9 +151,9 @@ def simulate_messages(
     )
 
 
-def _hardware(options: FabricOptions, default: tuple[int, int]) -> Hardware:
-    for key in options.keys() - FabricOptions.__annotations__.keys():
-        raise InputError(f"{key} is not an option. {suggest(key, FabricOptions.__annotations__)}")
+def _hardware(options: dict[str, Any], default: tuple[int, int]) -> Hardware:
+    for key in options.keys() - set(_KEYWORDS):
+        raise InputError(f"{key} is not an option. {suggest(key, _KEYWORDS)}")
     name, mesh = options.get("hw"), options.get("mesh")
     hw = load_hardware("wse3" if name is None else name)
     if mesh is None:
@@ -183,7 +171,7 @@ def _hardware(options: FabricOptions, default: tuple[int, int]) -> Hardware:
     return hw
 
 
-def _progress(options: FabricOptions, index: int, parts: int) -> Progress | None:
+def _progress(options: dict[str, Any], index: int, parts: int) -> Progress | None:
     tell = options.get("on_progress")
     return part_of(partial(tell, "Simulating") if tell else None, index, parts)
 
@@ -192,12 +180,12 @@ def _fabric(hw: Hardware) -> Fabric:
     return Fabric(*(getattr(hw, figure.name) for figure in fields(Fabric)))
 
 
-def _simulated(run: Load | CollectiveRun, options: FabricOptions) -> dict[str, Any]:
-    """A run's own figures, with its array of links summed up."""
+def _simulated(run: Load | CollectiveRun, options: dict[str, Any]) -> dict[str, Any]:
+    """Return a run's own figures, with its array of links summed up."""
     return _crossings(run.links, options) | {key: value for key, value in vars(run).items() if key != "links"}
 
 
-def _crossings(links: LinkLoads, options: FabricOptions) -> dict[str, Any]:
+def _crossings(links: LinkLoads, options: dict[str, Any]) -> dict[str, Any]:
     return {
         "wavelet_hops": links.total,
         "busiest_links": tuple(links.busiest(BUSIEST_LINKS)),
@@ -207,7 +195,7 @@ def _crossings(links: LinkLoads, options: FabricOptions) -> dict[str, Any]:
 
 
 def _each(values: Typed | Iterable[Typed], what: str, parse: Callable[[Typed, str], T]) -> list[T]:
-    """One value or several, parsed, without repeats."""
+    """Parse one value or several, and drop repeats."""
     several = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
     parsed = list(dict.fromkeys(parse(value, what) for value in several))
     if not parsed:

@@ -27,7 +27,7 @@ class Simulated:
     wavelet_hops: int
     busiest_links: tuple[LinkLoad, ...]
     link_wavelets: list[list[list[int]]] | None = field(repr=False)
-    """[y][x][+x, -x, +y, -y], when `links` was asked for."""
+    """The load of each link, indexed [y][x][+x, -x, +y, -y], is here when `links` was asked for."""
     host_seconds: float = field(compare=False)
     _links: LinkLoads = field(repr=False)
 
@@ -38,7 +38,7 @@ class OfferedRate(Simulated):
 
     rate: float
     status: str
-    """`stable`, `saturated` or `deadlocked`."""
+    """The state is `stable`, `saturated` or `deadlocked`."""
     latency_cycles: float | None
     accepted: float
     cycles: int
@@ -55,9 +55,9 @@ class PatternResult(Result):
     routing: str
     seed: int
     idle_latency_cycles: float
-    """Modelled: the mean latency with no other traffic."""
+    """The mean latency with no other traffic is modelled."""
     rate_bound: float
-    """Modelled: the rate that fills the busiest link or ramp."""
+    """The rate that fills the busiest link or ramp is modelled."""
     highest_stable_rate: float | None
     status: str
     """This and the next two are of the last rate, which is often the only one."""
@@ -71,7 +71,7 @@ class PatternResult(Result):
 @dataclass(frozen=True, kw_only=True)
 class CollectiveCase(Simulated):
     algorithm: str | None
-    """None for a multicast."""
+    """A multicast has no algorithm."""
     wavelets: int
     analytic_cycles: float
     simulated_cycles: int
@@ -97,7 +97,7 @@ class Message:
     destination: tuple[int, int]
     hops: int
     alone_cycles: int
-    """Modelled: its time on an empty mesh."""
+    """The message's time on an empty mesh is modelled."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +107,6 @@ class MessagesResult(Simulated, Result):
     wavelets: int
     messages: tuple[Message, ...]
     uncontended_cycles: int
-    """Modelled: the slowest message, alone."""
+    """The time of the slowest message alone is modelled."""
     simulated_cycles: int
-    """Until all have arrived."""
+    """The time runs until all the messages have arrived."""

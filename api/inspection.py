@@ -23,18 +23,18 @@ class Inspection(Result):
     active_params: int
     dtype: str
     weight_bytes: int
-    """With quantisation scales, and a tied table once."""
+    """This counts quantisation scales, and a tied table once."""
     context: int
     batch: int
     kv_dtype: str
     kv_elements: int
-    """Of one sequence at `context`."""
+    """This is the KV cache of one sequence at `context`."""
     kv_bytes: int
-    """Of the whole batch."""
+    """This is the KV cache of the whole batch."""
     kv_bytes_per_token: int
-    """What the next token would add to one sequence; a full window adds nothing."""
+    """This is what the next token would add to one sequence; a full window adds nothing."""
     state_elements: int
-    """Recurrent and convolution state of one sequence."""
+    """This is the recurrent and convolution state of one sequence."""
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
 

@@ -26,7 +26,7 @@ class LargestModels(Viewable):
     kind: str
     devices: int
     memory_bytes: int
-    """Of all the devices, less their reserves."""
+    """This is the memory of all the devices, less their reserves."""
     users: int
     context: int
     ceilings: tuple[Ceiling, ...]

@@ -16,14 +16,14 @@ class BuiltinModel:
     family: str
     executable: bool
     repo: str | None
-    """On Hugging Face; None for the toy, whose weights are built in."""
+    """The Hugging Face id is None for the toy, whose weights are built in."""
 
 
 @dataclass(frozen=True)
 class BuiltinHardware:
     name: str
     kind: str
-    """`wafer` or `gpu`."""
+    """The kind is `wafer` or `gpu`."""
     memory_bytes: int
     description: str
 
@@ -35,7 +35,7 @@ class Builtins(Result):
 
 
 def list_builtins() -> Builtins:
-    """The built-in models and hardware."""
+    """List the built-in models and hardware."""
     # Only the toy's config is read: reading them all would take longer than the rest of the command.
     known: dict[str, tuple[str, str | None]] = {TOY: (load_model(TOY).spec.family, None)}
     known |= {name: (each.config["model_type"].removesuffix("_text"), each.repo) for name, each in CATALOG.items()}

@@ -10,7 +10,7 @@ from waferscale.api.describe import core_map, list_steps
 from waferscale.api.options import arguments, file_name
 from waferscale.api.records import DoesNotFit
 from waferscale.api.remedies import USEFUL_CONTEXT, Change, Request, shortfall
-from waferscale.api.results import Bounds, FitFailure, MapResult, Timing, Traffic
+from waferscale.api.results import Bounds, FitFailure, MapResult, Timing, TrafficSummary
 from waferscale.api.setup import ModelArgument, Setup, resolve
 from waferscale.common.errors import InputError
 from waferscale.common.limits import MAX_WAFERS
@@ -110,7 +110,12 @@ def place(setup: Setup, command: Sequence[str], least_context: int = 1, least_ba
 
 
 def mapped_fields(
-    setup: Setup, command: Sequence[str], mapping: Mapping, phases: Sequence[Phase], traffic: Traffic, timing: Timing
+    setup: Setup,
+    command: Sequence[str],
+    mapping: Mapping,
+    phases: Sequence[Phase],
+    traffic: TrafficSummary,
+    timing: Timing,
 ) -> dict[str, Any]:
     """Return the fields of a `MapResult`."""
     problem, stages = setup.problem, summaries.stages(phases)

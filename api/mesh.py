@@ -18,7 +18,7 @@ from waferscale.api.mesh_results import (
     Floats,
     Holders,
     Mask,
-    Matrix,
+    MeshMatrix,
     MeshResult,
     Vector,
     first,
@@ -91,7 +91,7 @@ class Mesh:
         """The SRAM that is left on each core."""
         return self._hardware.usable_bytes - sum(buffer.bytes for buffer in self._buffers)
 
-    def matrix(self, name: str, values: ArrayLike, *, along: str = "x", dtype: str = "fp32") -> Matrix:
+    def matrix(self, name: str, values: ArrayLike, *, along: str = "x", dtype: str = "fp32") -> MeshMatrix:
         """Give every core a tile: the columns are cut along `along`, and the rows along the other axis."""
         numbers, axis, dtype = _numbers(name, values, 2), _axis(along), choose(dtype, DTYPES, "dtype")
         if dtype == "fp16" and np.abs(numbers).max() > np.finfo(np.float16).max:
@@ -102,7 +102,7 @@ class Mesh:
         # Padding has the index -1, which picks the zeros that are added here.
         tiles = np.pad(numbers, (0, 1))[self._indices(rows)[..., :, None], self._indices(columns)[..., None, :]]
         self._placed[buffer] = tiles[:, :, None]
-        return Matrix(name, (numbers.shape[0], numbers.shape[1]), axis, buffer)
+        return MeshMatrix(name, (numbers.shape[0], numbers.shape[1]), axis, buffer)
 
     def vector(self, name: str, values: ArrayLike, *, along: str = "x") -> Vector:
         """Cut a vector over the middle row of cores, or with along="y" over the middle column."""
@@ -130,9 +130,9 @@ class Mesh:
             cores[on_mesh(core, self._hardware)[::-1]] = True
         self._write(vector, _Whole(vector.length), numbers, cores)
 
-    def matvec(self, name: str, matrix: Matrix, vector: Vector) -> Vector:
+    def matvec(self, name: str, matrix: MeshMatrix, vector: Vector) -> Vector:
         """Each core multiplies its tile by its piece of the vector, which gives a partial sum of the product."""
-        if not isinstance(matrix, Matrix) or matrix._buffer not in self._loads:
+        if not isinstance(matrix, MeshMatrix) or matrix._buffer not in self._loads:
             raise InputError("matvec takes a name, a matrix from this mesh's `matrix`, and then a vector.")
         holders, axis = self._known(vector), matrix.along
         if (vector.length, vector.along) != (matrix.shape[1], axis):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from waferscale.api.describe import core_map
 from waferscale.api.mapping import read_core
 from waferscale.api.records import OnMesh
-from waferscale.api.results import CoreMap, StageSummary, StepSummary, Traffic
+from waferscale.api.results import CoreMap, StageSummary, StepSummary, TrafficSummary
 from waferscale.common.errors import InputError
 from waferscale.wafer.analysis.traffic import Passes
 from waferscale.wafer.hardware.spec import Hardware
@@ -25,7 +25,7 @@ DIMENSION = {"y": 0, "x": 1}
 
 
 @dataclass(frozen=True, eq=False)
-class Matrix:
+class MeshMatrix:
     """A matrix with a tile on every core. Its columns are cut along `along`, and its rows along the other axis."""
 
     name: str
@@ -70,19 +70,19 @@ class MeshResult(OnMesh):
     sram_bytes: int
     code_reserve_bytes: int
     stages: tuple[StageSummary, ...]
-    """One, which covers the mesh."""
-    traffic: Traffic
+    """There is one stage, which covers the mesh."""
+    traffic: TrafficSummary
     cycles: float
     by_cause: dict[str, float]
     limit: str
-    """The largest cause, in words."""
+    """This names the largest cause of the cycles."""
     program: tuple[StepSummary, ...]
     _hardware: Hardware = field(repr=False, compare=False)
     _passes: tuple[Passes, ...] = field(repr=False, compare=False)
     _vectors: Mapping[Vector, tuple[Holders, Floats]] = field(repr=False, compare=False)
 
     def read(self, vector: Vector, core: Core | None = None) -> Floats:
-        """A vector as the program left it: all of it, or one core's piece with its padding, even a partial sum."""
+        """Read a vector as the program left it: all of it, or one core's piece with its padding, even a partial sum."""
         if not isinstance(vector, Vector) or vector not in self._vectors:
             raise InputError("read takes a vector that this mesh had when it ran.")
         holders, values = self._vectors[vector]
@@ -103,7 +103,7 @@ class MeshResult(OnMesh):
         return np.array(held[0])
 
     def memory(self, core: Core = (0, 0)) -> CoreMap:
-        """What lies at each address of one core."""
+        """List what lies at each address of one core."""
         return core_map(self._passes[0].program, 0, *on_mesh(core, self._hardware))
 
 

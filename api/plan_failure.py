@@ -15,8 +15,8 @@ from waferscale.api.setup import with_schedule
 from waferscale.common.bisection import largest
 from waferscale.common.errors import InputError
 from waferscale.planner.deployment import Deployment
-from waferscale.planner.search import share
-from waferscale.planner.service import Shortage, Workload
+from waferscale.planner.platform import Shortage, Workload
+from waferscale.planner.search import per_replica
 
 _PRECISION = 0.01
 
@@ -30,7 +30,7 @@ class PlanFailure(Viewable):
     hardware: str
     kind: str
     devices: int | None
-    """That were offered. None is any number."""
+    """This many devices were offered. None stands for any number."""
     users: int
     context: int
     failure: Shortfall
@@ -43,10 +43,10 @@ def does_not_fit(deployment: Deployment, replicas: int, shortage: Shortage, min_
         options = {**deployment.options, **change}
         with suppress(InputError):
             changed = read_deployment(deployment.argument, options)
-            return _devices_used(changed, share(changed.workload, options.get("replicas", replicas)))
+            return _devices_used(changed, per_replica(changed.workload, options.get("replicas", replicas)))
         return None
 
-    workload, problem = share(deployment.workload, replicas), deployment.problem
+    workload, problem = per_replica(deployment.workload, replicas), deployment.problem
     request = Request(
         spec=deployment.spec,
         kv_dtype=deployment.kv_dtype,
@@ -80,7 +80,7 @@ def _devices_used(deployment: Deployment, workload: Workload) -> int | None:
 
 
 def _smaller_workloads(deployment: Deployment, replicas: int, copies_are_given: bool) -> Iterator[Change]:
-    workload = share(deployment.workload, replicas)
+    workload = per_replica(deployment.workload, replicas)
 
     def holds(**less: int) -> bool:
         return bool(_devices_used(deployment, replace(workload, **less)))
@@ -96,4 +96,4 @@ def _smaller_workloads(deployment: Deployment, replicas: int, copies_are_given: 
         users = largest(lambda count: holds(users=count), 1, workload.users, _PRECISION)
         yield f"serve {replicas * users:,} users, the most that fit", {"batch": replicas * users}
         copies = -(-deployment.workload.users // users)
-        yield f"share the users among {copies:,} copies of the model", {"replicas": copies}
+        yield f"divide the users among {copies:,} replicas", {"replicas": copies}

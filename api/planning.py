@@ -15,9 +15,9 @@ from waferscale.common.progress import Progress, quietly
 from waferscale.common.units import parse_count, parse_number
 from waferscale.planner.deployment import Deployment, Point, Speculation, Target, point, rank_by_cost, total_and_bill
 from waferscale.planner.explain import Formula
+from waferscale.planner.platform import ReplicaMemory, Shortage
 from waferscale.planner.pricing import Assumption
-from waferscale.planner.search import Replicas, share
-from waferscale.planner.service import Memory, Shortage
+from waferscale.planner.search import Replicas, per_replica
 
 _FOR_SALE = "wse3,a100,h100,h200,b200"
 
@@ -32,13 +32,13 @@ class Plan(Point, Viewable):
     prompt_len: int
     output_len: int
     context: int
-    memory: Memory
+    memory: ReplicaMemory
     longest_context: int
-    """For these users on these devices, up to `max_context`. On wafers, this and `most_users` are within 2%."""
+    """These users fit these devices at this context, up to `max_context`. On wafers it is found within 2%."""
     max_context: int | None
-    """The model's own."""
+    """This is the model's own maximum."""
     most_users: int
-    """At this context on these devices."""
+    """This many users fit these devices at this context. On wafers it is found within 2%."""
     speculation: Speculation | None
     target: Target | None
     assumptions: tuple[Assumption, ...]
@@ -46,9 +46,9 @@ class Plan(Point, Viewable):
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     command: tuple[str, ...]
-    """The words that give this set-up again, without a search."""
+    """These words give this deployment again, without a search."""
     map_command: tuple[str, ...] | None
-    """The words that map one copy, on a wafer."""
+    """These words map one replica, on a wafer."""
 
 
 def plan(
@@ -61,7 +61,7 @@ def plan(
 ) -> Plan:
     """Serve a model to `batch` users, on `devices` or on the fewest that fit. Raises `DoesNotFit`.
 
-    With `min_speed`, in tokens/s for each user: the cheapest set-up that gives it, over counts of devices, copies of
+    With `min_speed`, in tokens/s for each user: the cheapest deployment that gives it, over counts of devices, copies of
     the model and every kind of hardware in `hw`, which may then be a list such as `"wse3,h100"`.
     """
     given = Options("plan", options)
@@ -69,7 +69,7 @@ def plan(
     if min_speed is None and len(hardware) > 1:
         raise InputError("--hw takes several only with --min-speed. To see them side by side, use `compare`.")
     if min_speed is not None and replicas is not None:
-        raise InputError("--min-speed chooses the number of copies itself: leave out --replicas.")
+        raise InputError("--min-speed chooses the number of replicas itself: leave out --replicas.")
     deployments = [read_deployment(model, each) for each in options_by_hardware(given, hardware)]
     if min_speed is not None:
         return _cheapest(deployments, parse_number(min_speed, "--min-speed", least=1e-6), on_progress)
@@ -93,42 +93,42 @@ def _cheapest(deployments: Sequence[Deployment], tokens_per_s: float, progress: 
 
 def _serve(deployment: Deployment, copies: int, min_speed: float | None = None) -> Replicas:
     try:
-        return Replicas(deployment.platform.serve(share(deployment.workload, copies), deployment.devices), copies)
+        return Replicas(deployment.platform.serve(per_replica(deployment.workload, copies), deployment.devices), copies)
     except Shortage as shortage:
         raise does_not_fit(deployment, copies, shortage, min_speed) from None
 
 
-def _plan(deployment: Deployment, fleet: Replicas, target: Target | None) -> Plan:
-    service, workload, spec = fleet.service, fleet.service.workload, deployment.spec
+def _plan(deployment: Deployment, replicas: Replicas, target: Target | None) -> Plan:
+    estimate, workload, spec = replicas.estimate, replicas.estimate.workload, deployment.spec
     capacity = deployment.platform.capacity(
-        workload, service.devices, max(spec.max_context or MAX_CONTEXT, workload.context)
+        workload, estimate.devices, max(spec.max_context or MAX_CONTEXT, workload.context)
     )
-    total, costs = total_and_bill(deployment, fleet, deployment.workload.users)
-    copy: dict[str, Any] = {"wafers": service.devices, "context": workload.context, "batch": workload.users}
+    total, costs = total_and_bill(deployment, replicas, deployment.workload.users)
+    copy: dict[str, Any] = {"wafers": estimate.devices, "context": workload.context, "batch": workload.users}
     map_command = None
     if deployment.problem:
-        mapped = {**map_options(deployment.options), **copy, "objective": service.objective}
+        mapped = {**map_options(deployment.options), **copy, "objective": estimate.objective}
         map_command = ("waferscale", "map", file_name(deployment.argument), *arguments(mapped))
     return Plan(
-        **vars(point(deployment, fleet, deployment.workload.users)),
+        **vars(point(deployment, replicas, deployment.workload.users)),
         fits=True,
         dtype=spec.dtype,
         kv_dtype=deployment.kv_dtype,
         prompt_len=workload.prompt_len,
         output_len=workload.output_len,
         context=workload.context,
-        memory=service.memory,
+        memory=estimate.memory,
         longest_context=capacity.longest_context,
         max_context=spec.max_context,
-        most_users=fleet.replicas * capacity.most_users,
+        most_users=replicas.count * capacity.most_users,
         speculation=deployment.speculation,
         target=target,
         assumptions=deployment.assumptions,
-        formulas=(*service.formulas, *service.speed.formulas, total, *costs.formulas),
-        notes=(*spec.notes, *service.notes),
+        formulas=(*estimate.formulas, *estimate.speed.formulas, total, *costs.formulas),
+        notes=(*spec.notes, *estimate.notes),
         warnings=deployment.warnings,
         command=command_words(
-            deployment, devices=service.devices, replicas=fleet.replicas if fleet.replicas > 1 else None
+            deployment, devices=estimate.devices, replicas=replicas.count if replicas.count > 1 else None
         ),
         map_command=map_command,
     )

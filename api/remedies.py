@@ -14,7 +14,7 @@ from waferscale.common.format import format_bytes
 from waferscale.common.limits import MAX_SRAM_BYTES, MAX_WAFERS
 from waferscale.models.quantization.formats import FORMATS
 from waferscale.models.spec import ModelSpec
-from waferscale.planner.service import Shortage
+from waferscale.planner.platform import Shortage
 from waferscale.wafer.hardware.file import load_hardware
 
 if TYPE_CHECKING:
@@ -37,13 +37,13 @@ class Request:
     kv_dtype: str
     options: Options
     problem: "MappingProblem | None"
-    """It is None on GPUs."""
+    """There is no mapping problem on GPUs."""
     fits: Callable[[dict[str, Any]], bool]
-    """A quick test, for searches."""
+    """This tests a change quickly, for searches."""
     fewest: Callable[[dict[str, Any]], int | None]
-    """Finds the fewest devices that would do."""
+    """This finds the fewest devices that would do."""
     verify: Callable[[dict[str, Any]], int | None]
-    """The full test, which returns the number of devices used."""
+    """This tests a change in full, and returns the number of devices used."""
     smaller_workloads: Iterable[Change]
 
 

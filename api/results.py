@@ -42,7 +42,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Defects:
-    """Of each wafer: all get the same logical mesh, which `Settings.mesh` gives."""
+    """The defects of each wafer. All get the same logical mesh, which `Settings.mesh` gives."""
 
     dead_cores: int
     spare_rows: int
@@ -70,35 +70,35 @@ class StageSummary(Rectangle):
     cache_bytes: int
     buffer_bytes: int
     used_bytes: int
-    """With the code reserve."""
+    """This includes the code reserve."""
     busy_cycles: float
-    """Over the whole phase."""
+    """The cycles are summed over the whole phase."""
 
 
 @dataclass(frozen=True)
-class Sram:
+class SramSummary:
     """Totals are over all the cores in use."""
 
     max_core_bytes: int
     budget_bytes: int
     code_bytes: int
     weight_bytes: int
-    """Copies and padding included."""
+    """The weights include copies and padding."""
     cache_bytes: int
     buffer_bytes: int
     free_bytes: int
     needed_bytes: int
-    """Weights and cache without copies or padding."""
+    """This counts the weights and the KV cache without copies or padding."""
     tied_table_copies: int | None
-    """1 or 2 where the embedding and the head are tied."""
+    """There are 1 or 2 copies where the embedding and the LM head are tied."""
 
 
 @dataclass(frozen=True)
-class Traffic:
-    """One decode step of the whole batch, or one prompt."""
+class TrafficSummary:
+    """The traffic of one decode step of the whole batch, or one prompt."""
 
     basis: str
-    """`executed` or `modelled`."""
+    """The basis is `executed` or `modelled`."""
     position: int
     bytes: int
     byte_hops: int
@@ -130,7 +130,7 @@ class Prefill:
 
 @dataclass(frozen=True)
 class Timing:
-    """Always modelled. For the prefill phase, a token is a token of the prompt."""
+    """Timing is always modelled. For the prefill phase, a token is a token of the prompt."""
 
     phase: str
     cycles_per_token: float
@@ -138,11 +138,11 @@ class Timing:
     tokens_per_s: float
     total_tokens_per_s: float
     pipeline_tokens_per_s: float
-    """With every stage kept busy by passes of this size: what the `throughput` objective raises."""
+    """The `throughput` objective raises this rate, at which passes of this size keep every stage busy."""
     limit: str
     by_cause: dict[str, float]
     by_operator: dict[str, float]
-    """Cycles on one token's way through the mesh; for prefill, of all the passes."""
+    """These are the cycles of one token's pipeline latency, or for prefill those of all the passes."""
     colors: Colors
     approximate: bool
     serving: tuple[Serving, ...]
@@ -151,11 +151,11 @@ class Timing:
 
 @dataclass(frozen=True)
 class Bounds:
-    """What no mapping can beat."""
+    """Lower bounds that no mapping can beat."""
 
     wafers: int
     cycles_per_token: float
-    """Of a decode step."""
+    """This bounds a decode step."""
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ class Allocation:
     bytes: int
     dtype: str
     holds: str
-    """Which slice of which tensor, in words."""
+    """This says which slice of which tensor, in words."""
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ class StepSummary:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Verdict(Viewable):
+class MapOutcome(Viewable):
     _VIEW = "terminal"
 
     fits: bool
@@ -198,17 +198,17 @@ class Verdict(Viewable):
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     command: tuple[str, ...]
-    """The words that repeat it."""
+    """These words repeat the command."""
     _hardware: Hardware = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class MapResult(Verdict, OnMesh):
+class MapResult(MapOutcome, OnMesh):
     wafers: int
     cores_used: int
     stages: tuple[StageSummary, ...] = field(repr=False)
-    sram: Sram
-    traffic: Traffic
+    sram: SramSummary
+    traffic: TrafficSummary
     timing: Timing
     bounds: Bounds
     core: CoreMap | None = None
@@ -218,7 +218,7 @@ class MapResult(Verdict, OnMesh):
     _setup: Setup = field(repr=False, compare=False)
     _mapping: Mapping = field(repr=False, compare=False)
     _passes: tuple[Passes, ...] = field(repr=False, compare=False)
-    """What `traffic` and `timing` describe."""
+    """`traffic` and `timing` describe these passes."""
 
     def save_mapping(self, path: str | os.PathLike[str]) -> None:
         """Write the mapping as JSON, which the `mapping` option reads."""
@@ -248,20 +248,20 @@ class Shortfall:
     """Why a `map`, a `run` or a `plan` does not fit. On GPUs, each count of wafers is 0."""
 
     reason: str
-    """`total_sram`, `core_budget`, `no_rectangle` or `gpu_memory`."""
+    """The reason is `total_sram`, `core_budget`, `no_rectangle` or `gpu_memory`."""
     subject: str
     message: str
     needed_bytes: int
     available_bytes: int
     remedies: tuple[Remedy, ...]
     placed: tuple[Rectangle, ...] = field(repr=False)
-    """The stages that found room."""
+    """These stages found room."""
     wafers: int
-    """That were offered."""
+    """This many wafers were offered."""
     least_wafers: int
-    """By bytes alone."""
+    """This many wafers would be needed by bytes alone."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitFailure(Verdict):
+class FitFailure(MapOutcome):
     failure: Shortfall

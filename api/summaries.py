@@ -13,10 +13,10 @@ from waferscale.api.results import (
     Rectangle,
     Serving,
     Settings,
-    Sram,
+    SramSummary,
     StageSummary,
     Timing,
-    Traffic,
+    TrafficSummary,
 )
 from waferscale.api.setup import Setup
 from waferscale.mapper.problem import Mapping
@@ -86,14 +86,14 @@ def stages(phases: Sequence[Phase]) -> tuple[StageSummary, ...]:
     return tuple(summaries)
 
 
-def sram(mapping: Mapping, summaries: Sequence[StageSummary]) -> Sram:
+def sram(mapping: Mapping, summaries: Sequence[StageSummary]) -> SramSummary:
     problem, hardware = mapping.problem, mapping.problem.hardware
 
     def total(use: str) -> int:
         return sum(getattr(stage, use) * stage.width * stage.height for stage in summaries)
 
     head = problem.spec.ops[-1]
-    return Sram(
+    return SramSummary(
         max_core_bytes=max(stage.used_bytes for stage in summaries),
         budget_bytes=hardware.sram_bytes,
         code_bytes=mapping.cores * hardware.code_reserve_bytes,
@@ -106,11 +106,11 @@ def sram(mapping: Mapping, summaries: Sequence[StageSummary]) -> Sram:
     )
 
 
-def traffic(passes: Sequence[Passes], position: int) -> Traffic:
-    return Traffic(basis="modelled", position=position, **vars(analyse(passes)))
+def traffic(passes: Sequence[Passes], position: int) -> TrafficSummary:
+    return TrafficSummary(basis="modelled", position=position, **vars(analyse(passes)))
 
 
-def executed(passes: Sequence[Passes], position: int, outcomes: Sequence["Outcome"]) -> Traffic:
+def executed(passes: Sequence[Passes], position: int, outcomes: Sequence["Outcome"]) -> TrafficSummary:
     """Totals as the executor counted them. The analysis, given the same routing, splits them by operator and kind."""
     moved = [outcome.moved() for outcome in outcomes]
     wafers = {stage.region.wafer for stage in passes[0].program.stages}
@@ -189,7 +189,7 @@ def _approximate(phase: Phase) -> bool:
 
 
 def _serving(mapping: Mapping, chosen: Phase, span: int, users: int) -> tuple[Serving, ...]:
-    """The way that was chosen, and then the two extremes."""
+    """List the way to serve the batch that was chosen, and then the two extremes."""
     if users == 1:
         return ()
     ways = {"chosen": chosen.chunk, "pipelined": 1, "batched": largest_microbatch(mapping, span, users)}

@@ -40,9 +40,9 @@ _MOST_JOBS = 1024
 class SweepResult(Result):
     columns: tuple[str, ...]
     rows: tuple[Row, ...] = field(repr=False)
-    """In the grid's order, with the last axis changing fastest."""
+    """The rows are in the grid's order, with the last axis changing fastest."""
     resumed: int
-    """Rows that the file already held."""
+    """The file already held this many rows."""
     warnings: tuple[str, ...]
 
     def to_csv(self) -> str:

@@ -16,7 +16,7 @@ from waferscale.wafer.hardware.file import load_hardware
 
 
 @dataclass(frozen=True)
-class Prediction:
+class ValidationPoint:
     """`predicted` is modelled, or simulated for the fabric, and `published` is quoted from `source`."""
 
     case: str
@@ -24,17 +24,17 @@ class Prediction:
     predicted: float
     published: float
     error: float
-    """`predicted` over `published`, less 1."""
+    """The error is `predicted` over `published`, less 1."""
     fitted: bool
     """Whether constants were fitted to this point. The others test the model."""
     source: str
     best: float | None = None
-    """What is predicted when the mapper is free to choose, where the published system's own choices were imposed."""
+    """Where the published system's choices were imposed, this is the prediction with the mapper free to choose."""
 
 
 @dataclass(frozen=True)
 class Errors:
-    """Of the absolute errors of some points."""
+    """The mean and the worst of the absolute errors of some points."""
 
     points: int
     mean: float
@@ -46,7 +46,7 @@ class Suite:
     name: str
     title: str
     method: str
-    points: tuple[Prediction, ...]
+    points: tuple[ValidationPoint, ...]
     fitted: Errors | None
     held_out: Errors | None
 
@@ -63,7 +63,7 @@ def validate(suites: str | Sequence[str] | None = None, *, on_progress: Progress
     asked = [suites] if isinstance(suites, str) else suites or SUITES
     names = dict.fromkeys(choose(name, SUITES, "suite") for name in asked)
     tasks = [(name, task) for name in names for task in _SUITES[name][2]]
-    points: dict[str, list[Prediction]] = {name: [] for name in names}
+    points: dict[str, list[ValidationPoint]] = {name: [] for name in names}
     for done, (name, task) in enumerate(tasks):
         on_progress(f"Validating {name}", done / len(tasks))
         points[name].append(task())
@@ -72,8 +72,8 @@ def validate(suites: str | Sequence[str] | None = None, *, on_progress: Progress
     return Validation(tuple(_suite(name, found) for name, found in points.items()), constants)
 
 
-def layer_point(run: published.LayerRun, hw: PathLike = "wse2") -> Prediction:
-    """Through the ordinary mapper and cycle model, told only the paper's region and schedule."""
+def layer_point(run: published.LayerRun, hw: PathLike = "wse2") -> ValidationPoint:
+    """Predict a layer with the ordinary mapper and cycle model, given only the paper's region and schedule."""
     timing = map_model(
         run.config,
         hw=hw,
@@ -89,7 +89,7 @@ def layer_point(run: published.LayerRun, hw: PathLike = "wse2") -> Prediction:
     return _point(case, "cycles a layer", timing.cycles_per_layer, run.cycles_per_layer, published.WAFERLLM, run.fitted)
 
 
-def _service_point(run: published.ServiceSpeed) -> Prediction:
+def _service_point(run: published.ServiceSpeed) -> ValidationPoint:
     mapped = partial(
         map_model, run.model, hw=run.hardware, dtype="fp16", wafers=run.wafers, context=published.SERVICE_CONTEXT
     )
@@ -98,7 +98,7 @@ def _service_point(run: published.ServiceSpeed) -> Prediction:
     return _point(case, "tokens/s", by_layer, run.tokens_per_s, published.LAUNCH, best=best)
 
 
-def _fabric_point(run: published.NetworkRun) -> Prediction:
+def _fabric_point(run: published.NetworkRun) -> ValidationPoint:
     from waferscale.api.fabric import simulate_pattern  # Only this suite needs Numba.
 
     load = simulate_pattern(run.pattern, run.rate, mesh="8x8", hop_cycles=3, queue=8)
@@ -107,18 +107,18 @@ def _fabric_point(run: published.NetworkRun) -> Prediction:
     return _point(f"{run.pattern} at {run.rate:g}", unit, figure, run.figure, published.BOOKSIM)
 
 
-def _gpu_point(run: measured.Measurement) -> Prediction:
+def _gpu_point(run: measured.Measurement) -> ValidationPoint:
     case = f"{run.model} {run.dtype}, {run.devices} x {run.gpu}, batch {run.users}, {run.prompt_len}+{run.output_len}"
     return _point(case, run.quantity, measured.predict_ms(run), run.measured_ms, run.source, run.fitted)
 
 
 def _point(
     case: str, unit: str, predicted: float, quoted: float, source: str, fitted: bool = False, best: float | None = None
-) -> Prediction:
-    return Prediction(case, unit, predicted, quoted, predicted / quoted - 1, fitted, source, best)
+) -> ValidationPoint:
+    return ValidationPoint(case, unit, predicted, quoted, predicted / quoted - 1, fitted, source, best)
 
 
-def _suite(name: str, points: Sequence[Prediction]) -> Suite:
+def _suite(name: str, points: Sequence[ValidationPoint]) -> Suite:
     def errors(fitted: bool) -> Errors | None:
         sizes = [abs(point.error) for point in points if point.fitted == fitted]
         return Errors(len(sizes), mean(sizes), max(sizes)) if sizes else None
@@ -127,7 +127,7 @@ def _suite(name: str, points: Sequence[Prediction]) -> Suite:
     return Suite(name, title, method, tuple(points), errors(fitted=True), errors(fitted=False))
 
 
-_SUITES: dict[str, tuple[str, str, list[Callable[[], Prediction]]]] = {
+_SUITES: dict[str, tuple[str, str, list[Callable[[], ValidationPoint]]]] = {
     "layers": (
         "One layer on a WSE-2",
         "Context 4,096, one head, --schedule waferllm. The paper's tokens/s become cycles at its own 1.1 GHz.",

@@ -32,7 +32,7 @@ class Pricing:
 
 @dataclass(frozen=True)
 class Bill:
-    """For each output token: the work on prompts is charged to them."""
+    """The power and cost of a deployment. The work on prompts is charged to the output tokens."""
 
     power_w: float | None
     usd_per_hour: float | None
@@ -52,7 +52,9 @@ def bill(pricing: Pricing, devices: int, total_tokens_per_s: float) -> Bill:
     if (hourly := pricing.usd_per_hour) is not None:
         if pricing.rent_usd_per_hour is None and pricing.price_usd is not None:
             known |= {"price": pricing.price_usd, "years": pricing.years, "usd_per_kwh": pricing.usd_per_kwh}
-            owned = f"price / (years * {_HOURS_A_YEAR})" + " + watts / 1000 * usd_per_kwh" * ("watts" in known)
+            owned = f"price / (years * {_HOURS_A_YEAR})"
+            if "watts" in known:
+                owned += " + watts / 1000 * usd_per_kwh"
             formulas.append(formula("hourly", owned, known, hourly, "USD a device"))
         usd_per_hour = devices * hourly
         usd, known["hourly"] = 1e6 * usd_per_hour / (3600 * sold), hourly

@@ -8,9 +8,9 @@ from waferscale.common.progress import Progress
 from waferscale.models.spec import ModelSpec
 from waferscale.planner.cost import Bill, Pricing, bill
 from waferscale.planner.explain import Formula, formula
+from waferscale.planner.platform import Platform, Workload
 from waferscale.planner.pricing import Assumption
 from waferscale.planner.search import Replicas, cheapest
-from waferscale.planner.service import Platform, Workload
 
 if TYPE_CHECKING:
     from waferscale.mapper.problem import MappingProblem
@@ -49,69 +49,69 @@ class Deployment:
 
 @dataclass(frozen=True, kw_only=True)
 class Point:
-    """One set-up and what it gives. Every figure is modelled. None is a price or a power that is not known."""
+    """An operating point of a deployment. Every figure is modelled. None is a price or a power that is not known."""
 
     model: str
     hardware: str
     kind: str
-    """`wafer` or `gpu`."""
+    """The kind is `wafer` or `gpu`."""
     users: int
     devices: int
-    """That hold one copy of the model."""
+    """This many devices hold one replica."""
     replicas: int
     total_devices: int
-    """Of all the copies, with those of a draft model."""
+    """This counts the devices of all the replicas, with those of a draft model."""
     layout: str
     objective: str | None
-    """That the mapper was given, on a wafer."""
+    """On a wafer, the mapper was given this objective."""
     first_token_s: float
-    """With no other prompt queued ahead."""
+    """This is the TTFT with no other prompt queued ahead."""
     burst_first_token_s: float
-    """The mean if every user's prompt arrives at once."""
+    """This is the mean TTFT if every user's prompt arrives at once."""
     ms_per_token: float
     tokens_per_s: float
-    """Of one user, other users' prompts included."""
+    """This is one user's speed, 1 / TPOT, with the delay of other users' prompts."""
     total_tokens_per_s: float
     limit: str
     power_w: float | None
     joules_per_token: float | None
     usd_per_hour: float | None
     usd_per_million_tokens: float | None
-    """Output tokens, which also pay for the prompts."""
+    """The cost is that of output tokens, which also pay for the prompts."""
 
 
 @dataclass(frozen=True)
 class Target:
-    """The search for the cheapest set-up that gives each user `tokens_per_s`."""
+    """The search for the cheapest deployment that gives each user `tokens_per_s`."""
 
     tokens_per_s: float
     met: bool
-    """If not, the plan is the fastest that was found."""
+    """If the target is not met, the plan is the fastest that was found."""
     candidates: tuple[Point, ...]
-    """The best of each kind of hardware, the chosen one first."""
+    """These are the best of each kind of hardware, with the chosen one first."""
 
 
-def point(deployment: Deployment, fleet: Replicas, users: int | None = None) -> Point:
-    """`users` are those of all the copies. By default each copy is as full as the fullest."""
-    service, speed = fleet.service, fleet.service.speed
-    users = users or fleet.replicas * speed.users
-    total, costs = total_and_bill(deployment, fleet, users)
+def point(deployment: Deployment, replicas: Replicas, users: int | None = None) -> Point:
+    """Work out an operating point. `users` are those of all the replicas; by default each is as full as the fullest."""
+    estimate, speed = replicas.estimate, replicas.estimate.speed
+    users = users or replicas.count * speed.users
+    total, costs = total_and_bill(deployment, replicas, users)
     return Point(
         model=deployment.spec.name,
         hardware=deployment.hardware,
         kind=deployment.kind,
         users=users,
-        devices=service.devices,
-        replicas=fleet.replicas,
-        total_devices=fleet.devices,
-        layout=service.layout,
-        objective=service.objective,
+        devices=estimate.devices,
+        replicas=replicas.count,
+        total_devices=replicas.devices,
+        layout=estimate.layout,
+        objective=estimate.objective,
         first_token_s=speed.first_token_s,
         burst_first_token_s=speed.burst_first_token_s,
         ms_per_token=speed.ms_per_token,
         tokens_per_s=speed.tokens_per_s,
         total_tokens_per_s=total.value,
-        limit=service.limit,
+        limit=estimate.limit,
         power_w=costs.power_w,
         joules_per_token=costs.joules_per_token,
         usd_per_hour=costs.usd_per_hour,
@@ -119,13 +119,13 @@ def point(deployment: Deployment, fleet: Replicas, users: int | None = None) -> 
     )
 
 
-def total_and_bill(deployment: Deployment, fleet: Replicas, users: int) -> tuple[Formula, Bill]:
-    """Every user is counted at the speed of the fullest copy."""
-    speed = fleet.service.speed
+def total_and_bill(deployment: Deployment, replicas: Replicas, users: int) -> tuple[Formula, Bill]:
+    """Every user is counted at the speed of the fullest replica."""
+    speed = replicas.estimate.speed
     known = {"total": speed.total_tokens_per_s, "users": speed.users, "batch": users}
     value = speed.total_tokens_per_s * (users / speed.users)
     total = formula("all_users", "total * batch / users", known, value, "tokens/s")
-    return total, bill(deployment.pricing, fleet.devices, value)
+    return total, bill(deployment.pricing, replicas.devices, value)
 
 
 def rank_by_cost(
@@ -138,8 +138,8 @@ def rank_by_cost(
         def tell(done: float, name: str = deployment.hardware) -> None:
             progress(f"Searching {name}", done)
 
-        if fleet := cheapest(deployment.platform, deployment.workload, tokens_per_s, deployment.devices, tell):
-            found.append((deployment, fleet, point(deployment, fleet, deployment.workload.users)))
+        if replicas := cheapest(deployment.platform, deployment.workload, tokens_per_s, deployment.devices, tell):
+            found.append((deployment, replicas, point(deployment, replicas, deployment.workload.users)))
 
     def rank(each: Point) -> tuple[bool, bool, float]:
         if each.tokens_per_s < tokens_per_s:

@@ -25,7 +25,7 @@ class Formula:
 
     @property
     def filled(self) -> str:
-        """The expression with numbers in place of names."""
+        """Return the expression with numbers in place of names."""
         numbers = {name: f"{value:.6g}" for name, value in self.inputs.items()}
         return _NAME.sub(lambda match: numbers.get(match[0], match[0]), self.expression)
 
@@ -43,7 +43,7 @@ class Formula:
 
 
 def formula(name: str, expression: str, known: Mapping[str, float], value: float, unit: str = "") -> Formula:
-    """A formula whose inputs are those of `known` that it names."""
+    """Make a formula whose inputs are those of `known` that it names."""
     return Formula(
         name, expression, {key: known[key] for key in _NAME.findall(expression) if key in known}, value, unit
     )

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from waferscale.common.progress import Progress
 from waferscale.planner.deployment import WAFER, Deployment, Point, Speculation, point
+from waferscale.planner.platform import ServingEstimate, Shortage
 from waferscale.planner.pricing import Assumption
 from waferscale.planner.search import Replicas, cheapest_tokens, doubling_users, frontier, sizes
-from waferscale.planner.service import Service, Shortage
 
 _WAFER_USERS = (1, 4, 16, 64, 256)
 """Few, as each takes a mapping."""
@@ -21,17 +21,17 @@ class Premium:
     asked_speedup: float
     reached: bool
     base: Point
-    """The cheapest set-up at the given batch."""
+    """The cheapest deployment at the given batch."""
     fast: Point
-    """The cheapest set-up that reaches the speed, or else the fastest."""
+    """The cheapest deployment that reaches the speed, or else the fastest."""
     speedup: float
     cost_ratio: float
-    """Of a token."""
+    """This is the ratio of the costs of a token."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Curve:
-    """One model on one kind of hardware."""
+    """The Pareto frontier of one model on one kind of hardware."""
 
     model: str
     hardware: str
@@ -39,34 +39,34 @@ class Curve:
     dtype: str
     kv_dtype: str
     points: tuple[Point, ...]
-    """The set-ups that no other on this hardware beats in both speed and cost, fastest first."""
+    """No other point on this hardware beats one of these in both speed and cost. The fastest comes first."""
     failure: str | None
-    """Why there are no points."""
+    """This says why there are no points."""
     premium: Premium | None
-    """On GPUs that hold the given batch."""
+    """There is a premium only on GPUs that hold the given batch."""
     speculation: Speculation | None
     assumptions: tuple[Assumption, ...]
 
 
 def pareto_curve(deployment: Deployment, speedup: float, progress: Progress) -> Curve:
-    services, failure, premium = [], None, None
+    estimates, failure, premium = [], None, None
     try:
-        services = [deployment.platform.serve(replace(deployment.workload, users=1), deployment.devices)]
+        estimates = [deployment.platform.serve(replace(deployment.workload, users=1), deployment.devices)]
         if deployment.kind == WAFER:
-            services += _on_wafers(deployment, lambda done: progress(f"Mapping onto {deployment.hardware}", done))
+            estimates += _on_wafers(deployment, lambda done: progress(f"Mapping onto {deployment.hardware}", done))
         else:
             counts = sizes(deployment.platform, deployment.workload, deployment.devices)
-            services += doubling_users(deployment.platform, deployment.workload, counts)
-            premium = _premium(deployment, counts, frontier(services)[0], speedup)
+            estimates += doubling_users(deployment.platform, deployment.workload, counts)
+            premium = _premium(deployment, counts, frontier(estimates)[0], speedup)
     except Shortage as shortage:
-        failure = None if services else str(shortage)
+        failure = None if estimates else str(shortage)
     return Curve(
         model=deployment.spec.name,
         hardware=deployment.hardware,
         kind=deployment.kind,
         dtype=deployment.spec.dtype,
         kv_dtype=deployment.kv_dtype,
-        points=tuple(point(deployment, Replicas(service, 1)) for service in frontier(services)),
+        points=tuple(point(deployment, Replicas(estimate, 1)) for estimate in frontier(estimates)),
         failure=failure,
         premium=premium,
         speculation=deployment.speculation,
@@ -74,23 +74,23 @@ def pareto_curve(deployment: Deployment, speedup: float, progress: Progress) -> 
     )
 
 
-def _on_wafers(deployment: Deployment, progress: Callable[[float], None]) -> list[Service]:
-    """Each batch on the fewest wafers that hold it, or on those given until they are full."""
-    services = []
+def _on_wafers(deployment: Deployment, progress: Callable[[float], None]) -> list[ServingEstimate]:
+    """Serve each batch on the fewest wafers that hold it, or on those given until they are full."""
+    estimates = []
     with suppress(Shortage):
         for done, users in enumerate(_WAFER_USERS[1:], start=1):
             progress(done / len(_WAFER_USERS))
-            services.append(deployment.platform.serve(replace(deployment.workload, users=users), deployment.devices))
-    return services
+            estimates.append(deployment.platform.serve(replace(deployment.workload, users=users), deployment.devices))
+    return estimates
 
 
-def _premium(deployment: Deployment, counts: Sequence[int], fastest: Service, speedup: float) -> Premium | None:
+def _premium(deployment: Deployment, counts: Sequence[int], fastest: ServingEstimate, speedup: float) -> Premium | None:
     platform, workload = deployment.platform, deployment.workload
     holding = {count for count in (*counts, deployment.devices or platform.fewest(workload)) if count}
     bases = [platform.serve(workload, count) for count in sorted(holding) if platform.fits(workload, count)]
     if not bases:
         return None
-    base = max(bases, key=lambda service: service.tokens_per_device_s)
+    base = max(bases, key=lambda estimate: estimate.tokens_per_device_s)
     reaching = cheapest_tokens(platform, workload, counts, speedup * base.speed.tokens_per_s)
     fast = reaching or fastest
     return Premium(

@@ -20,11 +20,11 @@ _CLEARLY_SMALLER = 0.6
 class Ceiling:
     dtype: str
     params: int | None
-    """Of the largest dense model with Llama's proportions that was found to fit. None if dense-10m does not."""
+    """The largest dense model with Llama's proportions that fits has this many, or None if dense-10m does not."""
     model: str | None
-    """Its name, which every command takes."""
+    """Every command takes this name for that model."""
     builtins: tuple[str, ...]
-    """Those that fit, largest first. Each is asked for no more than its own maximum context, unless one is given."""
+    """These built-ins fit, largest first. Unless a context is given, each is asked for at most its own maximum."""
 
 
 def find_ceiling(deploy: Callable[[str], Deployment], dtype: str, memory_bytes: int, held: dict[str, int]) -> Ceiling:

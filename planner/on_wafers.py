@@ -10,7 +10,7 @@ from waferscale.mapper.driver import fewest_wafers, fits, map_problem
 from waferscale.mapper.problem import Mapping, MappingProblem
 from waferscale.mapper.schedule import Phase, decode_phase, prefill_phase
 from waferscale.planner.explain import formula
-from waferscale.planner.service import Capacity, Memory, Service, Shortage, Workload
+from waferscale.planner.platform import Capacity, ReplicaMemory, ServingEstimate, Shortage, Workload
 from waferscale.planner.speed import Speed
 
 _SHARED_STAGE = "the slowest stage, which all users share"
@@ -36,26 +36,26 @@ class OnWafers:
     def fits(self, workload: Workload, devices: int) -> bool:
         return fits(self.problem(workload, devices))
 
-    def serve(self, workload: Workload, devices: int | None) -> Service:
-        # A lone user never queues for a stage, so nothing beats the shortest walk.
+    def serve(self, workload: Workload, devices: int | None) -> ServingEstimate:
+        # A lone user never queues for a stage, so nothing beats the least pipeline latency.
         objective = self.objective or ("latency" if workload.users == 1 else "throughput")
         problem = replace(self.problem(workload, devices), objective=objective)
         mapping = _mapped(problem)
         decode = decode_phase(mapping, workload.mean_context, workload.users)
-        service = self._service(mapping, decode, workload)
+        estimate = self._estimate(mapping, decode, workload)
         if self.objective or workload.users == 1 or decode.tpot_cycles > decode.times[0].cycles:
-            return service
+            return estimate
         # No user queues, so fewer and longer stages may pay.
-        mapping = _mapped(replace(problem, objective="latency", wafers=service.devices))
+        mapping = _mapped(replace(problem, objective="latency", wafers=estimate.devices))
         other = decode_phase(mapping, workload.mean_context, workload.users)
         # A prompt is slow to time. It blocks for about as much longer as the stages are busier, and half that is safe.
         busier = max(1.0, other.stage_cycles.max() / decode.stage_cycles.max() / 2)
         if (
-            other.tpot_cycles / problem.hardware.clock_hz + busier * service.speed.other_prompts_s
-            >= service.speed.token_s
+            other.tpot_cycles / problem.hardware.clock_hz + busier * estimate.speed.other_prompts_s
+            >= estimate.speed.token_s
         ):
-            return service
-        return min(service, self._service(mapping, other, workload), key=lambda each: each.speed.token_s)
+            return estimate
+        return min(estimate, self._estimate(mapping, other, workload), key=lambda each: each.speed.token_s)
 
     def capacity(self, workload: Workload, devices: int, most_context: int) -> Capacity:
         problem = self.problem(workload, devices)
@@ -66,8 +66,8 @@ class OnWafers:
     def sizes(self, fewest: int) -> Sequence[int]:
         return sorted({min(count, MAX_WAFERS) for count in (fewest, fewest + 1, -(-3 * fewest // 2), 2 * fewest)})
 
-    def _service(self, mapping: Mapping, decode: Phase, workload: Workload) -> Service:
-        problem, walk = mapping.problem, decode.times[0]
+    def _estimate(self, mapping: Mapping, decode: Phase, workload: Workload) -> ServingEstimate:
+        problem, latency = mapping.problem, decode.times[0]
         clock, devices = problem.hardware.clock_hz, problem.wafers or mapping.wafers
         prompt = prefill_phase(mapping, workload.prompt_len - 1)
         # While a prompt streams through, its slowest stage is full, and every other user's token must pass that stage.
@@ -80,14 +80,14 @@ class OnWafers:
             blocking_s=blocking / clock,
         )
         memory = _memory(decode, devices)
-        causes = {cause: cycles for cause, cycles in walk.by_cause.items() if cycles}
+        causes = {cause: cycles for cause, cycles in latency.by_cause.items() if cycles}
         parts_s = {self.causes[cause]: cycles / clock for cause, cycles in causes.items()}
         known = {
             "sram": memory.capacity_bytes,
             "weights": memory.weight_bytes,
             "cache": memory.cache_bytes,
             "reserve": memory.reserve_bytes,
-            "walk": walk.cycles,
+            "pipeline_latency": latency.cycles,
             "busiest_stage": float(decode.stage_cycles.max()),
             "prompt_fill": prompt.fill_cycles,
             "prompt_busiest_stage": blocking,
@@ -95,24 +95,24 @@ class OnWafers:
         }
         formulas = (
             formula("headroom", "sram - weights - cache - reserve", known, memory.headroom_bytes, "B"),
-            formula("walk", " + ".join(causes), causes, walk.cycles, "cycles"),
-            formula("step", "max(walk, busiest_stage) / clock", known, speed.step_s, "s"),
+            formula("pipeline_latency", " + ".join(causes), causes, latency.cycles, "cycles"),
+            formula("step", "max(pipeline_latency, busiest_stage) / clock", known, speed.step_s, "s"),
             formula("prompt", "prompt_fill / clock", known, speed.prompt_s, "s"),
             formula("blocking", "prompt_busiest_stage / clock", known, speed.blocking_s, "s"),
         )
-        stages = f"{len(mapping.stages):,} stage{'s' * (len(mapping.stages) > 1)}"
+        stages = f"{len(mapping.stages):,} stages" if len(mapping.stages) > 1 else "1 stage"
         idle = f"The best mapping uses {mapping.wafers:,} of the {devices:,} wafers. All of them are paid for."
         crowded = problem.needed_bytes > _CROWDED_FILL * devices * problem.wafer_bytes
-        return Service(
+        return ServingEstimate(
             workload=workload,
             devices=devices,
             layout=f"{stages}, {problem.objective} objective",
             objective=problem.objective,
             memory=memory,
             speed=speed,
-            limit=speed.limit({_SHARED_STAGE: speed.step_s} if decode.tpot_cycles > walk.cycles else parts_s),
+            limit=speed.limit({_SHARED_STAGE: speed.step_s} if decode.tpot_cycles > latency.cycles else parts_s),
             formulas=formulas,
-            notes=(idle,) * (mapping.wafers < devices) + (_CROWDED,) * crowded,
+            notes=tuple(note for note, holds in ((idle, mapping.wafers < devices), (_CROWDED, crowded)) if holds),
             verify_s=lambda tokens: _verify_cycles(mapping, workload, tokens) / clock,
         )
 
@@ -124,7 +124,7 @@ def _mapped(problem: MappingProblem) -> Mapping:
         raise Shortage(**vars(error.failure)) from None
 
 
-def _memory(decode: Phase, wafers: int) -> Memory:
+def _memory(decode: Phase, wafers: int) -> ReplicaMemory:
     program = decode.passes[0].program
     hardware, cores = program.hardware, wafers * program.hardware.cores
     weights, cache = (
@@ -133,7 +133,7 @@ def _memory(decode: Phase, wafers: int) -> Memory:
     used = sum((stage.end - hardware.code_reserve_bytes) * stage.region.cores for stage in program.stages)
     reserve = used - weights - cache + cores * hardware.code_reserve_bytes
     capacity = cores * hardware.sram_bytes
-    return Memory("all wafers", capacity, weights, cache, reserve, capacity - weights - cache - reserve)
+    return ReplicaMemory("all wafers", capacity, weights, cache, reserve, capacity - weights - cache - reserve)
 
 
 def _verify_cycles(mapping: Mapping, workload: Workload, tokens: int) -> float:

@@ -22,7 +22,7 @@ class Assumption:
     option: str
     """The flag that overrides it."""
     value: float | None
-    """None if it is not known."""
+    """The value is None if it is not known."""
     source: str
 
 

@@ -104,7 +104,7 @@ NETWORK_RUNS = (
 
 
 def beyond_reported(mapping: Mapping, tokens_per_s: float) -> str | None:
-    """A note if one user's modelled decode speed beats what was reported for a model of this shape on this hardware."""
+    """Return a note if one user's decode speed beats what was reported for a model of this shape on this hardware."""
     problem = mapping.problem
     for reported in SERVICE_SPEEDS:
         if (

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from waferscale.planner.explain import formula
-from waferscale.planner.service import Capacity, Platform, Service, Shortage, Workload
+from waferscale.planner.platform import Capacity, Platform, ServingEstimate, Shortage, Workload
 
 _OF_THE_TARGET = {"step": "plain_step", "prompt": "target_prompt", "blocking": "target_blocking"}
 
 
 def tokens_per_round(length: int, acceptance: float) -> float:
-    """The run of accepted tokens, each with the same chance, and one more from the large model itself."""
+    """Count the mean run of accepted tokens, each with the same chance, and one more from the large model itself."""
     return sum(acceptance**kept for kept in range(length + 1))
 
 
@@ -35,7 +35,7 @@ class Speculating:
     def sizes(self, fewest: int) -> Sequence[int]:
         return self.target.sizes(fewest)
 
-    def serve(self, workload: Workload, devices: int | None) -> Service:
+    def serve(self, workload: Workload, devices: int | None) -> ServingEstimate:
         large = self.target.serve(workload, devices)
         try:
             small = self.draft.serve(workload, None)

@@ -8,31 +8,31 @@ from waferscale.planner.explain import Formula, formula
 
 @dataclass(frozen=True)
 class Speed:
-    """Means over a request, while `users` requests are always in flight."""
+    """The speeds are means over a request, while `users` requests are always in flight."""
 
     users: int
     output_len: int
     step_s: float
-    """One decode step of every user."""
+    """This is the time of one decode step of every user."""
     prompt_s: float
-    """What a user waits for their own prompt."""
+    """A user waits this long for the prefill of their own prompt."""
     blocking_s: float
-    """How long a prompt holds up each other user. In a pipeline, that is less than its own wait."""
+    """A prompt holds up each other user this long. In a pipeline, that is less than its own wait."""
     tokens_per_step: float = 1.0
 
     @property
     def first_token_s(self) -> float:
-        """With no other prompt queued ahead."""
+        """This is the TTFT with no other prompt queued ahead."""
         return self.prompt_s + self.step_s
 
     @property
     def burst_first_token_s(self) -> float:
-        """The mean if every user's prompt arrives at once. A busy server mostly lies between the two."""
+        """This is the mean TTFT if every user's prompt arrives at once. A busy server mostly lies between the two."""
         return self.first_token_s + (self.users - 1) / 2 * self.blocking_s
 
     @property
     def other_prompts_s(self) -> float:
-        """What other users' prompts add to each token."""
+        """Other users' prompts add this much to the TPOT."""
         return (self.users - 1) * self.blocking_s / self.output_len
 
     @property
@@ -49,11 +49,11 @@ class Speed:
 
     @property
     def total_tokens_per_s(self) -> float:
-        """Output tokens of all users, the wait for each one's own prompt included."""
+        """This is the output rate of all users, including the wait for each one's own prompt."""
         return self.users / (self.token_s + self.prompt_s / self.output_len)
 
     def limit(self, step_parts_s: Mapping[str, float]) -> str:
-        """The name of the largest part of a token's time, given the parts of a step."""
+        """Name the largest part of a token's time, given the parts of a step."""
         parts = {**step_parts_s, "other users' prompts": self.other_prompts_s * self.tokens_per_step}
         return max(parts, key=parts.__getitem__)
 

@@ -19,8 +19,8 @@ from waferscale.planner.deployment import (
     Deployment,
     point,
 )
+from waferscale.planner.platform import Shortage
 from waferscale.planner.search import Replicas
-from waferscale.planner.service import Shortage
 from waferscale.planner.sweep_rows import Row
 
 
@@ -93,12 +93,12 @@ def plan_point(task: SweepTask) -> Row:
         wafer = deployment.problem.hardware
         asked |= {"mesh": f"{wafer.width}x{wafer.height}", "sram_bytes": wafer.sram_bytes}
     try:
-        service = deployment.platform.serve(deployment.workload, deployment.devices)
+        estimate = deployment.platform.serve(deployment.workload, deployment.devices)
     except Shortage as shortage:
         return failed_row(task.point, asked, shortage.reason, shortage)
     except InputError as error:
         return failed_row(task.point, asked, "bad_options", error)
-    return sweep_rows.sealed({**asked, **vars(point(deployment, Replicas(service, 1))), "fits": True}, task.point)
+    return sweep_rows.sealed({**asked, **vars(point(deployment, Replicas(estimate, 1))), "fits": True}, task.point)
 
 
 def failed_row(name: str, asked: Mapping[str, Any], reason: str, error: Exception) -> Row:

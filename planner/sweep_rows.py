@@ -62,12 +62,12 @@ _CHECKED: dict[str, type] = {**ASKED, **ANSWERED, "format": int, "made_by": str,
 
 
 def digest(prefix: str, *parts: object) -> str:
-    """It starts with a letter, or a spreadsheet might take it for a number."""
+    """Hash the parts. The digest starts with a letter, or a spreadsheet might take it for a number."""
     return prefix + hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
 def sealed(values: Mapping[str, Any], point: str) -> Row:
-    """The stored columns, with figures rounded as the file will hold them."""
+    """Return the stored columns, with figures rounded as the file will hold them."""
     given = {**values, "format": FORMAT, "made_by": _MADE_BY, "point": point}
     row = {key: given.get(key) for key in _CHECKED}
     row |= {key: float(f"{row[key]:.{_DIGITS}g}") for key in row if _CHECKED[key] is float and row[key] is not None}
@@ -95,7 +95,7 @@ def as_text(rows: Iterable[Row], names: Sequence[str], jsonl: bool, header: bool
 
 
 def read_rows(path: str) -> dict[str, Row]:
-    """The intact rows of a file, by point. Empty if there is no file yet; a file of anything else is refused."""
+    """Read a file's intact rows, by point. A missing file has none, and a file of anything else is refused."""
     if not os.path.isfile(path) or not os.path.getsize(path):
         return {}
     text, shown = read_text(path, most_bytes=_MOST_BYTES), plain_text(path)
@@ -127,7 +127,7 @@ def _json_records(text: str) -> Iterator[Row]:
 
 
 def _csv_records(text: str) -> list[Row] | None:
-    """From the header on, wherever it is and whatever separates its columns."""
+    """Read the records from the header on, wherever it is and whatever separates its columns."""
     lines = text.split("\n")
     for at, line in enumerate(lines):
         for delimiter in _DELIMITERS if "check" in line.lower() else ():
@@ -145,7 +145,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _typed(cell: Any, kind: type) -> Any:
-    """A best guess, which the checksum then tests."""
+    """Guess a cell's value. The checksum then tests the guess."""
     if not isinstance(cell, str) or not (text := cell.strip()):
         return None if isinstance(cell, str) else cell
     if kind is str:

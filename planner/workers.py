@@ -28,7 +28,7 @@ def local_cores() -> int:
 def run_all(
     work: Callable[[_Task], _Answer], tasks: Iterable[_Task], jobs: int, scheduler: str | None
 ) -> Iterator[_Answer]:
-    """In any order. Tasks are drawn only as they are needed. One local job runs in this process."""
+    """Yield the answers in any order. Tasks are drawn only as they are needed. One local job runs in this process."""
     if scheduler is None and jobs == 1:
         yield from map(work, tasks)
         return

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from waferscale.api.results import CoreMap, FitFailure, MapResult, RunResult, StageSummary, StepSummary, Verdict
+from waferscale.api.results import CoreMap, FitFailure, MapOutcome, MapResult, RunResult, StageSummary, StepSummary
 from waferscale.api.summaries import CAUSES
 from waferscale.common.format import counted, format_count, format_seconds, plain_text
 from waferscale.report.picture import badge, picture
@@ -71,7 +71,7 @@ def _failure(result: FitFailure) -> Iterator[RenderableType]:
     yield remedy_list((remedy.args, remedy.description) for remedy in failure.remedies)
 
 
-def _setting_lines(result: Verdict) -> Iterator[Text]:
+def _setting_lines(result: MapOutcome) -> Iterator[Text]:
     s = result.settings
     mapper = "" if s.mapper == "optimiser" else f", mapper {s.mapper}"
     types = f"{s.dtype}, KV cache {s.kv_dtype}, activations {s.activation_dtype}"

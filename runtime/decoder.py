@@ -26,7 +26,7 @@ class Decoded:
     """One decode step of some sequences, as it was executed."""
 
     position: int
-    """The furthest sequence's."""
+    """This is the position of the furthest sequence."""
     phase: Phase
     outcomes: tuple[Outcome, ...]
 
@@ -40,7 +40,7 @@ class Decoded:
 
 
 class Decoder:
-    """Lowers a decode Program only when the last one's attention no longer reaches far enough."""
+    """The decoder lowers a Program only when the last one's attention no longer reaches far enough."""
 
     def __init__(self, mapping: Mapping, sequences: int, span: int) -> None:
         self._mapping = mapping

@@ -35,12 +35,12 @@ class Generated:
     token_ids: tuple[int, ...]
     text: str | None
     stopped_by: str
-    """`end of text`, `tokens` or `context`."""
+    """A sequence is stopped by `end of text`, `tokens` or `context`."""
 
 
 @dataclass(frozen=True)
 class Verification:
-    """Against a plain NumPy forward pass in fp32 on the checkpoint's own weights, given the same tokens."""
+    """The logits' error against a NumPy forward pass in fp32 on the checkpoint's own weights, given the same tokens."""
 
     max_logit_error: float
     rms_logit_error: float
@@ -63,7 +63,7 @@ class SequenceState:
 
 
 def sampler(temperature: str | float | None, top_p: str | float | None, seed: int) -> Callable[[Logits], int] | None:
-    """None when greedy, which the mesh decides by itself. Sampling reads the logits out."""
+    """Make a sampler, which reads the logits out. Greedy decoding needs none, as the mesh takes the argmax."""
     heat = parse_number(temperature if temperature is not None else float(top_p is not None), flag("temperature"))
     mass = parse_number(1.0 if top_p is None else top_p, flag("top_p"), most=1.0)
     if not mass:
@@ -85,7 +85,7 @@ def read_prompts(machine: Machine, prompts: Sequence[Prompt], phases: dict[int, 
 def streamer(
     tokenizer: Tokenizer | None, prompt: Prompt, on_text: Callable[[str], None] | None
 ) -> Callable[[int | None], None]:
-    """Shows the prompt now, and then takes each token; None ends the text."""
+    """Show the prompt now, and return a function that shows each token. None ends the text."""
     if on_text is None:
         return lambda token: None
     if tokenizer is None:
@@ -118,7 +118,7 @@ def generate(
     show: Callable[[int | None], None],
     progress: Progress,
 ) -> tuple[Decoded, float]:
-    """Returns the last step, and the seconds that all of them took."""
+    """Decode until every sequence stops. Returns the last step, and the seconds that all of them took."""
     seconds = 0.0
     while active := {index: each for index, each in enumerate(states) if not each.stopped_by}:
         fresh = not any(each.ids for each in active.values())

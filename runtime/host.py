@@ -53,7 +53,7 @@ def _size(size_bytes: int) -> str:
 
 
 def _field(path: Path, name: str) -> int:
-    """The number after a name, in a file of one of each a line."""
+    """Read the number after a name, in a file of one of each a line."""
     return int({words[0]: words[1:] for words in map(str.split, path.read_text().splitlines()) if words}[name][0])
 
 
@@ -66,7 +66,7 @@ def _physical_bytes(root: Path) -> list[int]:
 
 
 def _cgroup_bytes(root: Path) -> Iterator[int]:
-    """What is left under each limit on this process's control group and on those that hold it, as in a container."""
+    """Yield what is left under the limits of this process's control group and its parents, as in a container."""
     try:
         memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
     except OSError:

@@ -21,7 +21,7 @@ class Prompt:
 
 
 def gather(prompt: Any, prompt_file: Any, prompt_ids: Any) -> list[str | tuple[int, ...]]:
-    """Texts, then files, then lists of ids. Each argument is one prompt or a sequence of them."""
+    """Gather the prompts: texts, then files, then lists of ids. Each argument is one prompt or a sequence of them."""
     one_list = isinstance(prompt_ids, Sequence) and len(prompt_ids) > 0 and isinstance(prompt_ids[0], int)
     ids = [prompt_ids] if one_list else _each(prompt_ids)
     return [

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
-from waferscale.api.options import commands, hardware, mapper, model, pricing, workload
+from waferscale.api.options import commands, fabric, hardware, mapper, model, pricing, workload
 from waferscale.api.options.option import AUTO, Option, is_auto
 from waferscale.common.errors import InputError
 from waferscale.common.flags import flag
 from waferscale.common.names import choose, suggest
 
-TABLE = tuple(row for group in (commands, workload, model, hardware, mapper, pricing) for row in group.ROWS)
+TABLE = tuple(row for group in (commands, workload, model, hardware, mapper, pricing, fabric) for row in group.ROWS)
 _FILE_NAMES = {"model": "config.json", "draft": "config.json", "mapping": "mapping.json"}
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from waferscale import DoesNotFit, InputError, largest_models, map_model, plan
 from waferscale.api.deployments import read_deployment
-from waferscale.planner.search import Replicas, share
+from waferscale.planner.search import Replicas, per_replica
 from waferscale.planner.speculation import tokens_per_round
 
 SMALL = {"hw": "wse3", "mesh": "4x4"}
@@ -151,13 +151,13 @@ def test_a_good_draft_helps_a_bad_one_hurts_and_both_are_paid_for():
 @pytest.mark.parametrize("speed", [10, 35, 60, 85])
 def test_the_cheapest_set_up_is_that_of_a_search_of_everything(speed):
     deployment = read_deployment("llama-3.1-70b", {"hw": "h100", "batch": 40})
-    fleets = [
+    choices = [
         Replicas(deployment.platform.serve(load, devices), replicas)
         for devices, replicas in itertools.product((2, 3, 4, 8), range(1, 41))
-        if deployment.platform.fits(load := share(deployment.workload, replicas), devices)
+        if deployment.platform.fits(load := per_replica(deployment.workload, replicas), devices)
         and (devices != 3 or replicas == 1)
     ]
-    least = min(fleet.devices for fleet in fleets if fleet.service.speed.tokens_per_s >= speed)
+    least = min(each.devices for each in choices if each.estimate.speed.tokens_per_s >= speed)
     answer = plan(**LARGE, batch=40, min_speed=speed)
     assert answer.target.met and answer.tokens_per_s >= speed and answer.total_devices <= least
 

@@ -17,7 +17,7 @@ class Workload:
     prompt_len: int
     output_len: int
     context: int
-    """Tokens of cache that are held for each user: at least the prompt and the output."""
+    """The KV cache holds this many tokens for each user: at least the prompt and the output."""
 
     @property
     def mean_context(self) -> int:
@@ -25,31 +25,31 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Memory:
-    """Of one copy of the model. The four parts add up to the capacity."""
+class ReplicaMemory:
+    """The memory of one replica. The four parts add up to the capacity."""
 
     scope: str
-    """`all wafers` or `the fullest GPU`."""
+    """The scope is `all wafers` or `the fullest GPU`."""
     capacity_bytes: int
     weight_bytes: int
-    """Copies and padding included."""
+    """The weights include copies and padding."""
     cache_bytes: int
     reserve_bytes: int
-    """Code and buffers on a wafer; the runtime and activations on a GPU."""
+    """The reserve is code and buffers on a wafer, and the runtime and activations on a GPU."""
     headroom_bytes: int
 
 
 @dataclass(frozen=True)
 class Capacity:
     longest_context: int
-    """For these users on these devices, up to the model's own maximum."""
+    """These users on these devices can have this context, up to the model's own maximum."""
     most_users: int
-    """At this context on these devices."""
+    """This many users fit these devices at this context. On wafers it is found within 2%."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Service:
-    """One copy of a model, serving a workload."""
+class ServingEstimate:
+    """The modelled memory and speed of one replica that serves a workload."""
 
     workload: Workload
     devices: int
@@ -57,13 +57,13 @@ class Service:
     layout: str
     """How the model is spread over the devices, in words."""
     objective: str | None = None
-    """That the mapper was given."""
-    memory: Memory
+    """On a wafer, the mapper was given this objective."""
+    memory: ReplicaMemory
     speed: Speed
     limit: str
     """The largest part of a token's time."""
     formulas: tuple[Formula, ...]
-    """Those that lead to the inputs of `speed`."""
+    """These formulas lead to the inputs of `speed`."""
     notes: tuple[str, ...] = ()
     verify_s: Callable[[int], float] = field(repr=False, compare=False)
     """The time of a step that scores this many tokens for each user."""
@@ -97,15 +97,15 @@ class Platform(Protocol):
     """A model on one kind of device."""
 
     def fewest(self, workload: Workload) -> int | None:
-        """The fewest devices that hold one copy. None if no number does."""
+        """Return the fewest devices that hold one replica, or None if no number does."""
 
     def fits(self, workload: Workload, devices: int) -> bool: ...
 
-    def serve(self, workload: Workload, devices: int | None) -> Service:
-        """On `devices`, or on the fewest that fit. Raises `Shortage`."""
+    def serve(self, workload: Workload, devices: int | None) -> ServingEstimate:
+        """Serve the workload on `devices`, or on the fewest that fit. Raises `Shortage`."""
 
     def capacity(self, workload: Workload, devices: int, most_context: int) -> Capacity:
-        """Of devices that `workload` is known to fit."""
+        """Find the capacity of devices that `workload` is known to fit."""
 
     def sizes(self, fewest: int) -> Sequence[int]:
-        """The counts of devices that are worth trying for one copy, from the fewest that hold one user."""
+        """List the counts of devices that are worth trying for one replica, from the fewest that hold one user."""
