@@ -1,5 +1,6 @@
 """`inspect`: a model's sizes, from its config alone."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,8 +40,18 @@ class Inspection(Result):
     warnings: tuple[str, ...]
 
 
-def inspect(model: ModelArgument, **options: Any) -> Inspection:
+def inspect(
+    model: ModelArgument,
+    *,
+    set: Sequence[str] | Mapping[str, Any] | None = None,
+    dtype: str | None = None,
+    kv_dtype: str | None = None,
+    context: str | int | None = None,
+    batch: str | int | None = None,
+    **options: Any,
+) -> Inspection:
     """Count a model's parameters, weight bytes and KV cache."""
+    options |= {"set": set, "dtype": dtype, "kv_dtype": kv_dtype, "context": context, "batch": batch}
     given = Options("inspect", options)
     spec = read_model(model, given).spec
     tokens, warnings = read_context(spec, given.value("context"))

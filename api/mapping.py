@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from waferscale.api import summaries
 from waferscale.api.describe import core_map, list_steps
@@ -23,11 +23,9 @@ from waferscale.mapper.driver import fewest_wafers, fits
 from waferscale.mapper.lowering.lower import decode_program
 from waferscale.mapper.problem import Mapping
 from waferscale.mapper.schedule import Phase, decode_phase, prefill_phase
+from waferscale.models.graph import Graph
 from waferscale.planner.published import beyond_reported
 from waferscale.wafer.hardware.spec import Hardware
-
-if TYPE_CHECKING:
-    import networkx as nx
 
 Core = str | tuple[int, int] | tuple[int, int, int]
 """`X,Y` on the first wafer, or `X,Y,WAFER`."""
@@ -68,7 +66,7 @@ def map_model(
     return with_views(result, next(each for each in phases if each.passes), shown, program, simulate)
 
 
-def operator_graph(model: ModelArgument, **options: Any) -> "nx.DiGraph[Any]":
+def operator_graph(model: ModelArgument, **options: Any) -> Graph:
     """Return the DAG that `mapper=f` is given: operators by name with `sram_bytes`, and edges with `bytes` a token."""
     return resolve(model, options).problem.graph
 

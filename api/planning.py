@@ -61,8 +61,8 @@ def plan(
 ) -> Plan:
     """Serve a model to `batch` users, on `devices` or on the fewest that fit. Raises `DoesNotFit`.
 
-    With `min_speed`, in tokens/s for each user: the cheapest deployment that gives it, over counts of devices, copies of
-    the model and every kind of hardware in `hw`, which may then be a list such as `"wse3,h100"`.
+    With `min_speed`, in tokens/s for each user: find the cheapest deployment that gives it, over counts of devices,
+    replicas and every kind of hardware in `hw`, which may then be a list such as `"wse3,h100"`.
     """
     given = Options("plan", options)
     hardware = hardware_list(given.value("hw") if min_speed is None else given.get("hw", _FOR_SALE))

@@ -126,6 +126,7 @@ def resolve(argument: ModelArgument | None, options: Mapping[str, Any], command:
         reduce=chosen.choice("reduce", ALGORITHMS),
         product=chosen.choice("prefill", GEMM_ALGORITHMS),
         microbatch=chosen.value("microbatch") or 1,
+        partition=partition,
     )
     return Setup(argument, given, chosen, model, problem, plain_text(str(named)), flawless, repair, saved, warnings)
 

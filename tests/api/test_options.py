@@ -2,6 +2,7 @@
 
 import json
 
+import networkx as nx
 import pytest
 
 import waferscale as ws
@@ -37,3 +38,27 @@ def test_a_saved_mapping_may_be_a_dict(tmp_path):
     for bad in ({}, 3, {**document, "stages": []}):
         with pytest.raises(ws.InputError, match="mapping"):
             ws.map_model(mapping=bad)
+
+
+def halves(graph):
+    order = list(nx.topological_sort(graph))
+    return [order[: len(order) // 2], order[len(order) // 2 :]]
+
+
+def test_a_function_as_the_mapper_is_named_and_its_command_repeats_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    mine = ws.map_model("toy", hw="teach", objective="cores", mapper=halves)
+    mine.save_mapping("mapping.json")
+    stages = json.loads((tmp_path / "mapping.json").read_text())["stages"]
+    assert [stage["operators"] for stage in stages] == halves(ws.operator_graph("toy"))
+    assert mine.command == ("waferscale", "map", "toy", "--hw", "teach", "--mapping", "mapping.json")
+    again = ws.map_model("toy", hw="teach", mapping="mapping.json")
+    assert (again.stages, again.settings) == (mine.stages, mine.settings)
+    assert mine.settings.mapper == "halves"
+
+
+def test_remedies_keep_a_function_as_the_mapper():
+    with pytest.raises(ws.DoesNotFit) as caught:
+        ws.map_model("toy", hw="teach", mesh="2x2", mapper=halves)
+    (size,) = (remedy.args[1] for remedy in caught.value.result.failure.remedies if remedy.args[0] == "--mesh")
+    assert len(ws.map_model("toy", hw="teach", mesh=size, mapper=halves).stages) == 2
