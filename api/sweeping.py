@@ -169,7 +169,7 @@ def _names(points: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 
     @cache
     def device(hw: str) -> str:
-        return sweep_rows.digest("", repr(load_device(hw)))
+        return sweep_rows.device_digest(load_device(hw))
 
     for each in points:
         models = [config(each[key]) for key in ("model", "draft") if key in each]

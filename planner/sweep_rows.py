@@ -12,6 +12,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import fields
 from typing import Any
 
 from waferscale import __version__
@@ -64,6 +65,12 @@ _CHECKED: dict[str, type] = {**ASKED, **ANSWERED, "format": int, "made_by": str,
 def digest(prefix: str, *parts: object) -> str:
     """Hash the parts. The digest starts with a letter, or a spreadsheet might take it for a number."""
     return prefix + hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+
+def device_digest(device: Any) -> str:
+    """Hash a wafer or a GPU. Stored rows are named by this text, whose order is fixed, with the sources last."""
+    names = sorted((each.name for each in fields(device)), key=lambda name: name == "sources")
+    return digest("", f"{type(device).__name__}({', '.join(f'{name}={getattr(device, name)!r}' for name in names)})")
 
 
 def sealed(values: Mapping[str, Any], point: str) -> Row:
