@@ -26,7 +26,7 @@ from waferscale.wafer.fabric.lines import COLLECTIVES, CollectiveRun, run_collec
 from waferscale.wafer.fabric.patterns import PATTERNS, demand
 from waferscale.wafer.fabric.progress import Progress, part_of
 from waferscale.wafer.fabric.streams import MAX_CORES, Streams, simulate
-from waferscale.wafer.fabric.synthetic import MAX_CYCLES, Load, offer
+from waferscale.wafer.fabric.synthetic import MAX_CYCLES, LoadPoint, offer
 from waferscale.wafer.fabric.topology import ROUTINGS, LinkLoads, hops
 from waferscale.wafer.hardware.file import load_hardware, override
 from waferscale.wafer.hardware.spec import Hardware
@@ -180,7 +180,7 @@ def _fabric(hw: Hardware) -> Fabric:
     return Fabric(*(getattr(hw, figure.name) for figure in fields(Fabric)))
 
 
-def _simulated(run: Load | CollectiveRun, options: dict[str, Any]) -> dict[str, Any]:
+def _simulated(run: LoadPoint | CollectiveRun, options: dict[str, Any]) -> dict[str, Any]:
     """Return a run's own figures, with its array of links summed up."""
     return _crossings(run.links, options) | {key: value for key, value in vars(run).items() if key != "links"}
 

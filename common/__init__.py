@@ -1,4 +1,1 @@
-"""Errors, parsing and file handling that every other package shares.
-
-Private: the supported names are those that `waferscale` exports.
-"""
+"""Errors, parsing and file handling that every other package shares."""

@@ -10,16 +10,16 @@ from waferscale.mapper.problem import MappingProblem
 
 _PRECISION = 0.02
 _USUAL_FILL = 0.94
-"""Of the SRAM, by weights and cache. It only says where a search starts."""
+"""Weights and KV cache usually fill this part of the SRAM. It only says where a search starts."""
 
 
 def longest_context(problem: MappingProblem, most: int, known: int = 0) -> int:
-    """Up to `most`; 0 if none fits. `known` is a context that is known to fit."""
+    """Find the longest context from `known` up to `most` that fits, or 0."""
     return _largest(lambda context: replace(problem, context=context), known, most)
 
 
 def largest_batch(problem: MappingProblem, most: int = MAX_BATCH, known: int = 0) -> int:
-    """Up to `most`; 0 if none fits. `known` is a batch that is known to fit."""
+    """Find the largest batch from `known` up to `most` that fits, or 0."""
     return _largest(lambda batch: replace(problem, batch=batch), known, most)
 
 

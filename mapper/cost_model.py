@@ -36,7 +36,7 @@ class ShardCost:
 
     @cached_property
     def cycles(self) -> Grid:
-        """For which the cores are busy."""
+        """The cycles for which the cores are busy."""
         b = self.builder
         return sum((step.cost(b.context).busy_cycles for step in b.steps), self._zeros + 0.0)
 
@@ -100,7 +100,7 @@ class CostTable:
         return np.asarray(message_cost(hops, length, length, hardware.reduce_cycles, hardware).cycles)
 
     def cycles(self, shard: Shard, region: Region) -> float:
-        """On one of the candidate shapes."""
+        """Look up a shard's cycles on one of the candidate shapes."""
         return float(
             self.of(shard).cycles[self.rows.searchsorted(region.rows), self.columns.searchsorted(region.columns)]
         )

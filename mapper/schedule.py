@@ -49,7 +49,7 @@ class Phase:
 
     @property
     def tpot_cycles(self) -> float:
-        """Decode: between two tokens of one user. A token walks all the stages, and a stage serves all the users."""
+        """Decode's TPOT: a token passes through all the stages, and a stage serves all the users."""
         return max(self.times[0].cycles, float(self.stage_cycles.max()))
 
     @property
@@ -61,9 +61,9 @@ class Phase:
         for run, time in zip(self.passes, self.times, strict=True):
             # The longest path joins these chunks at some stage, and waits for them all at one stage from there on.
             busy = np.array(time.stages)
-            walked = np.cumsum(busy)
-            joined = np.maximum.accumulate(done - (walked - busy))
-            done = walked + np.maximum.accumulate(joined + (run.count - 1) * busy)
+            passed = np.cumsum(busy)
+            joined = np.maximum.accumulate(done - (passed - busy))
+            done = passed + np.maximum.accumulate(joined + (run.count - 1) * busy)
         return float(done[-1]) + self.times[-1].by_cause["off_wafer"]
 
 
@@ -78,7 +78,7 @@ def largest_microbatch(mapping: Mapping, span: int, sequences: int) -> int:
 
 
 def best_microbatch(mapping: Mapping, span: int, sequences: int) -> int:
-    """The size with the shortest period. All that fit are compared, so that another user never makes it shorter."""
+    """The size with the shortest TPOT. All that fit are compared, so that another user never makes it shorter."""
     if sequences == 1:
         return 1
     sizer = _Sizer(mapping, len(mapping.problem.spec.ops))
@@ -88,11 +88,11 @@ def best_microbatch(mapping: Mapping, span: int, sequences: int) -> int:
     priced = sorted({min(2**power, room) for power in range(int(sizes[-1]).bit_length() + 1)})
     cycles = np.array([sizer.stage_cycles(Pass(tokens, span)) for tokens in priced])
     whole, rest = np.divmod(sequences, sizes)
-    walk, busiest = np.full(len(sizes), sizer.flight_cycles), np.zeros(len(sizes))
+    latency, busiest = np.full(len(sizes), sizer.flight_cycles), np.zeros(len(sizes))
     for stage in cycles.T:
         full, last = (np.interp(tokens, [0, *priced], [0, *stage]) for tokens in (sizes, rest))
-        walk, busiest = walk + full, np.maximum(busiest, whole * full + last)
-    return int(sizes[np.maximum(walk, busiest).argmin()])
+        latency, busiest = latency + full, np.maximum(busiest, whole * full + last)
+    return int(sizes[np.maximum(latency, busiest).argmin()])
 
 
 def _room(sizer: "_Sizer", span: int) -> int:
@@ -123,7 +123,7 @@ def _spans(mapping: Mapping, tokens: int) -> int:
 
 
 def _prefill_plan(mapping: Mapping, tokens: int) -> tuple[str, int]:
-    """A product that is asked for gets the largest chunk that fits; otherwise the cycle model picks both."""
+    """An algorithm that is asked for gets the largest chunk that fits; otherwise the cycle model picks both."""
     problem, sizer = mapping.problem, _Sizer(mapping, mapping.problem.prefill_ops)
     longest = min(
         RULES[type(shard.op)].longest_chunk(shard.op, problem.context, stage.region.rows, tokens)
@@ -162,7 +162,7 @@ def _largest(fits: Callable[[int], bool], most: int) -> int:
 
 
 def _quickest(most: int, total: int, cycles: Callable[[int], float]) -> tuple[float, int]:
-    """Among even chunks of `total`: halve from `most` until it no longer pays."""
+    """Choose among even chunks of `total`, halving from `most` until that no longer pays."""
     tried = []
     while most:
         chunk = cdiv(total, cdiv(total, most))
@@ -180,7 +180,7 @@ class _Baseline:
     leaving: list[tuple[float, float]]
     """The cycles of the transfer that leaves it: those of any pass, and those for each token."""
     flight_cycles: float
-    """Off the wafers, in the whole pass."""
+    """The whole pass spends this long off the wafers."""
 
 
 @lru_cache(maxsize=2)
@@ -222,7 +222,7 @@ class _Sizer:
         )
 
     def stage_cycles(self, work: Pass) -> list[float]:
-        """Transfers are scaled from one token's. Spread tokens leave side by side, a block from each column."""
+        """Transfers are scaled from one token's. Sharded tokens leave side by side, a block from each column."""
         stages = []
         for index, (fixed, each) in enumerate(self._leaving):
             abreast = 1 if work.product == "broadcast" else self.mapping.stages[index].region.columns

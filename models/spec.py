@@ -12,7 +12,7 @@ class ModelSpec:
     name: str
     family: str
     ops: tuple[Op, ...]
-    """In execution order, from the embedding to the head."""
+    """The operators are in execution order, from the embedding to the head."""
     layers: int
     hidden: int
     vocab: int

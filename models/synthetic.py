@@ -53,7 +53,7 @@ def synthetic_config(name: str) -> dict[str, Any] | None:
 
 def proportions(config: dict[str, Any]) -> str:
     return (
-        "An imagined model with Llama's proportions: {num_hidden_layers} layers, hidden size {hidden_size}, "
+        "A synthetic model with Llama's proportions: {num_hidden_layers} layers, hidden size {hidden_size}, "
         "{num_attention_heads} heads, {num_key_value_heads} KV heads, MLP width {intermediate_size}, "
         "vocabulary {vocab_size}. Change any of them with --set."
     ).format_map(config)

@@ -1,4 +1,1 @@
-"""Capacity, speed and cost on wafers and GPUs.
-
-Private: the supported names are those that `waferscale` exports.
-"""
+"""Capacity, speed and cost on wafers and GPUs."""

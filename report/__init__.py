@@ -1,4 +1,1 @@
-"""Terminal, JSON, HTML and trace views. They show results and compute none.
-
-Private: the supported names are those that `waferscale` exports.
-"""
+"""Terminal, JSON, HTML and trace views. They show results and compute none."""

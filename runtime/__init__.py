@@ -1,4 +1,1 @@
-"""What the host does while the mesh runs: prompts, the generation loop and sampling.
-
-Private: the supported names are those that `waferscale` exports.
-"""
+"""What the host does while the mesh runs: prompts, the generation loop and sampling."""

@@ -39,7 +39,7 @@ def attend(b: Builder, op: Attention) -> tuple[Buffer, Sharding]:
     cache = b.keep("cache", "cache", b.problem.kv_dtype, (b.problem.batch, capacity, 2, keys.per_core, features))
     offset = fresh.width - 2 * keys.size
     if b.shards_tokens:
-        scattered = b.rows_of("dealt", cdiv(b.work.tokens, b.rows), 2 * keys.size)
+        scattered = b.rows_of("scattered", cdiv(b.work.tokens, b.rows), 2 * keys.size)
         b.emit(KVScatter, source=fresh, offset=offset, target=scattered)
         b.compute(KVUpdate(scattered, 0, cache, scattered=True))
     else:
@@ -48,7 +48,7 @@ def attend(b: Builder, op: Attention) -> tuple[Buffer, Sharding]:
     members, slots = len(queries.chosen), least(capacity, cdiv(b.work.span, b.rows))
     heads = keys.per_core * members
     scores = b.vector("scores", heads * slots, run)
-    b.product(Scores(fresh, cache, scores, members, slots), run, queries.size, run.runs)
+    b.matmul(Scores(fresh, cache, scores, members, slots), run, queries.size, run.runs)
     peak, total = (b.vector(name, heads, run, "fp32") for name in ("peak", "total"))
     sinks = b.values([("sinks", replace(queries, features=1, halves=0))]) if op.sinks else None
     softmax = Softmax("max", scores, peak, total, slots, capacity, op.scale, op.window, sinks)
@@ -60,7 +60,7 @@ def attend(b: Builder, op: Attention) -> tuple[Buffer, Sharding]:
         b.compute(replace(softmax, part="divide"))
     b.copy_out(scores, run)
     mixed = b.vector("mixed", queries.size, b.along("y"))
-    b.product(Values(scores, cache, mixed, members, slots), b.along("y"), scores.width, run.runs)
+    b.matmul(Values(scores, cache, mixed, members, slots), b.along("y"), scores.width, run.runs)
     b.copy_out(mixed, b.along("y"))
     return mixed, queries
 
@@ -78,13 +78,13 @@ def _shard_heads(b: Builder, op: Attention) -> tuple[Heads, Group]:
 
 
 def _project(b: Builder, op: Attention, queries: Heads, keys: Heads, run: Group) -> Buffer:
-    """Q, K and V as one product, normalised and rotated."""
+    """Q, K and V as one matmul, normalised and rotated."""
     # Where V is made from K's projection, that tile is stored twice.
     parts = [("q", queries), *[("gate", queries)] * op.gated, ("k", keys), ("v" if op.value_projection else "k", keys)]
     weights = b.matrix(parts, b.hidden)
     bias = b.values([(f"{role}_bias", sharding) for role, sharding in parts]) if op.qkv_bias else None
     fresh = b.vector("qkv", weights.outputs, b.along("y"))
-    b.product(Linear(b.activation(op.reads), weights, bias, fresh, "y"), b.along("y"), weights.inputs)
+    b.matmul(Linear(b.activation(op.reads), weights, bias, fresh, "y"), b.along("y"), weights.inputs)
     with b.on_roots(b.along("y")):
         _normalise_and_rotate(b, op, fresh, queries, keys, run)
     b.copy_out(fresh, b.along("y"))

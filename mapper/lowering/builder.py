@@ -3,7 +3,7 @@
 Two layouts alternate, so nothing is ever transposed. A hidden-wide vector is cut over the rows ("y") and an
 operator's inner vector over the columns ("x"); a matrix is tiled by both, and takes one layout to the other. Along the
 axis that it is not cut over, a vector is copied to every core, or in a distributed GEMM its tokens are sharded. A
-matmul's sums arrive on the roots of that axis, which do whatever comes before the next product
+matmul's sums arrive on the roots of that axis, which do whatever comes before the next matmul
 and only then send out copies.
 
 `rows` and `columns` are ints when lowering and arrays when pricing, so both run the same code and cannot disagree.
@@ -89,7 +89,7 @@ class Builder:
         return Even("x", part.start, part.stop, cdiv(len(part), self.columns))
 
     def vector(self, name: str, width: Size, copied: Group, dtype: str | None = None) -> Buffer:
-        """Scratch for the current operator: `width` elements a token, copied or spread along `copied`."""
+        """Scratch for the current operator: `width` elements a token, copied or sharded along `copied`."""
         self.scratch.append(self._vector(f"{self.origin.name}.{name}", width, copied, dtype))
         return self.scratch[-1]
 
@@ -140,7 +140,7 @@ class Builder:
 
     @contextmanager
     def on_roots(self, group: Group) -> Iterator[None]:
-        """The steps emitted within are for the roots of `group` alone. With spread tokens, every core has its own."""
+        """The steps emitted within are for the roots of `group` alone. With sharded tokens, every core has its own."""
         self._roots_of = None if self.shards_tokens or _alone(group) else group
         yield
         self._roots_of = None
@@ -157,11 +157,11 @@ class Builder:
             self.emit(Multicast, buffer=buffer, group=group, **when)
 
     def copy_out(self, buffer: Buffer, group: Group, front: Size | None = None, **when: Any) -> None:
-        """From the roots of `group` to the cores that multiply it. Spread tokens are there already."""
+        """From the roots of `group` to the cores that multiply it. Sharded tokens are there already."""
         if not (self.shards_tokens or _alone(group)):
             self.emit(Multicast, buffer=buffer, group=group, front=front, **when)
 
-    def product(self, operation: Matmul, group: Group, read: Size, runs: Size = 1) -> None:
+    def matmul(self, operation: Matmul, group: Group, read: Size, runs: Size = 1) -> None:
         """Run a kernel that reads `read` elements a token and makes partial sums, and add those up to the roots."""
         source, target = operation.source, operation.target
         if not (source.token_sharding and target.token_sharding):
@@ -189,9 +189,9 @@ class Builder:
         if not self.shards_tokens:
             return self._buffer(name, "buffers", dtype, (self.work.tokens, width))
         blocks = most(self.rows, self.columns)
-        spread = TokenSharding(copied.axis, copied.cores, blocks, cdiv(self.work.tokens, blocks))
+        sharding = TokenSharding(copied.axis, copied.cores, blocks, cdiv(self.work.tokens, blocks))
         dtype = dtype or self.problem.activation_dtype
-        return Buffer(name, self.stage, "buffers", dtype, BITS[dtype], (spread.slots, width), spread)
+        return Buffer(name, self.stage, "buffers", dtype, BITS[dtype], (sharding.slots, width), sharding)
 
     def _buffer(self, name: str, use: Use, dtype: str | None, shape: tuple[Size, ...], bits: int = 0) -> Buffer:
         dtype = dtype or self.problem.activation_dtype

@@ -16,7 +16,7 @@ def mix(b: Builder, op: Mixer) -> tuple[Buffer, Sharding]:
     """Everything before the output projection. Returns the mixed vector and how its features are cut."""
     inward = b.matrix([(t.role, b.over_columns(_part(b, t.shape[0]))) for t in op.inward], b.hidden)
     latest = b.vector("projected", inward.outputs, b.along("y"))
-    b.product(Linear(b.activation(op.reads), inward, None, latest, "y"), b.along("y"), inward.inputs)
+    b.matmul(Linear(b.activation(op.reads), inward, None, latest, "y"), b.along("y"), inward.inputs)
     b.copy_out(latest, b.along("y"))
     for tensor in op.between:
         width = tensor.shape[-1]

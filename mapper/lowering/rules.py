@@ -62,7 +62,7 @@ def _embed(b: Builder, op: Embed) -> None:
     b.emit(HostWrite, target=ids, what=f"{op.by}s", offset=op.offset)
     b.emit(Multicast, buffer=ids, group=b.along("x"))
     with _result(b, op) as output:
-        b.product(Lookup(ids, table, output, part.start), b.along("x"), 1)
+        b.matmul(Lookup(ids, table, output, part.start), b.along("x"), 1)
 
 
 def _norm(b: Builder, op: Norm) -> None:
@@ -90,7 +90,7 @@ def _mixer(b: Builder, op: Mixer) -> None:
 def _project_out(b: Builder, op: Op, source: Buffer, weights: Tile, bias_role: str | None) -> None:
     bias = b.values([(bias_role, b.hidden)]) if bias_role and b.shard.first else None
     with _result(b, op) as output:
-        b.product(Linear(source, weights, bias, output, "x"), b.along("x"), weights.inputs)
+        b.matmul(Linear(source, weights, bias, output, "x"), b.along("x"), weights.inputs)
 
 
 def _up_and_gate(b: Builder, op: MLP, experts: range | None) -> tuple[Sharding, Tile, Tile | None]:
@@ -110,7 +110,7 @@ def _activate(b: Builder, op: MLP, wide: Buffer, **when: Any) -> None:
 def _mlp(b: Builder, op: MLP) -> None:
     inner, weights, bias = _up_and_gate(b, op, None)
     wide = b.vector("inner", weights.outputs, b.along("y"))
-    b.product(Linear(b.activation(op.reads), weights, bias, wide, "y"), b.along("y"), weights.inputs)
+    b.matmul(Linear(b.activation(op.reads), weights, bias, wide, "y"), b.along("y"), weights.inputs)
     _activate(b, op, wide)
     _project_out(b, op, wide, b.matrix([("down", b.hidden)], inner), "down_bias" if op.bias else None)
 

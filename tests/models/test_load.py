@@ -73,7 +73,7 @@ def test_what_is_not_a_model(given, words, tmp_path, monkeypatch):
     ("name", "size"),
     [("dense-10m", 1e7), ("dense-350m", 35e7), ("Dense-1.5B", 15e8), ("dense-40b", 4e10), ("dense-100t", 1e14)],
 )
-def test_an_imagined_model_has_its_size_and_states_its_proportions(name, size):
+def test_a_synthetic_model_has_its_size_and_states_its_proportions(name, size):
     model = load_model(name)
     assert sizes.params(model.spec) == pytest.approx(size, rel=0.02)
     assert 2.5 < model.config["intermediate_size"] / model.spec.hidden < 4.5

@@ -8,9 +8,9 @@ from waferscale.wafer.ir.program import Program
 @dataclass(frozen=True)
 class Colors:
     at_once: int
-    """For the most demanding step, when routes are reprogrammed between steps."""
+    """The most demanding step needs this many, when routes are reprogrammed between steps."""
     static: int
-    """To keep all of a stage's routes set up for good."""
+    """This many would keep all of a stage's routes set up for good."""
     limit: int
 
 

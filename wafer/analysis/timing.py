@@ -17,7 +17,7 @@ class PassTime:
     stages: tuple[float, ...]
     """How long each stage is busy, the transfer that leaves it included."""
     layers: float
-    """Inside the layers: no embedding, head or transfer between layers."""
+    """The cycles inside the layers count no embedding, head or transfer between layers."""
     by_cause: dict[str, float]
     by_operator: dict[str, float]
 

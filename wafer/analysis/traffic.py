@@ -38,7 +38,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class TrafficTotals:
     bytes: int
     byte_hops: int
     max_link_bytes: int
@@ -57,7 +57,7 @@ class LinkDemand:
     legs: list[tuple[Legs, int]] = field(default_factory=list)
 
 
-def analyse(passes: Sequence[Passes]) -> Traffic:
+def analyse(passes: Sequence[Passes]) -> TrafficTotals:
     hardware = passes[0].program.hardware
     wafers, volumes, crossing = _gather(passes)
     links = []
@@ -74,7 +74,7 @@ def analyse(passes: Sequence[Passes]) -> Traffic:
         return {name: Volume(round(sent), round(hops)) for name, (sent, hops) in sums.items() if sent}
 
     whole = totals(None).get("", Volume(0, 0))
-    return Traffic(
+    return TrafficTotals(
         whole.bytes,
         whole.byte_hops,
         hottest[0].bytes if hottest else 0,

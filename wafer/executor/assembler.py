@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from waferscale.wafer.executor.sram import Sram, panels
+from waferscale.wafer.executor.sram import HostSram, panels
 from waferscale.wafer.ir.memory import Buffer, Ints, Tile
 from waferscale.wafer.ir.program import Group
 from waferscale.wafer.kernels import LANES
@@ -47,7 +47,7 @@ def matrix_of(tile: Tile) -> Matrix:
 class Assembler:
     """The instructions hold bare addresses, so they last only while the SRAM stays where it is."""
 
-    def __init__(self, sram: Sram) -> None:
+    def __init__(self, sram: HostSram) -> None:
         self.sram = sram
         self.words: list[int] = []
         self.hits = 0

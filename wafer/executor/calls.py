@@ -8,7 +8,7 @@ from waferscale.wafer.ir import operations as op
 from waferscale.wafer.ir.memory import Buffer, Tile, cdiv
 from waferscale.wafer.ir.program import Region
 from waferscale.wafer.kernels import attention, elementwise, matmul, selection
-from waferscale.wafer.kernels.attention import Cache, Sharing, Tokens
+from waferscale.wafer.kernels.attention import Cache, TokenBlocks, Tokens
 from waferscale.wafer.kernels.compiler import Kernel
 from waferscale.wafer.kernels.matmul import Blocks
 from waferscale.wafer.kernels.selection import Choice
@@ -71,7 +71,7 @@ def call_of(o: op.Operation, region: Region, tokens: Tokens) -> Call:
             return elementwise.activate, _FUNCTION_COST * size, (rows, o.buffer, o.length, *how)
         case op.ApplyRope():
             angles = _vector(o.frequencies), o.frequencies.outputs, o.heads, float(o.scale)
-            where = rows, tokens, _sharing(o.buffer)
+            where = rows, tokens, _token_blocks(o.buffer)
             return attention.rotate, _FUNCTION_COST * size, (*where, o.buffer, o.buffer.width, *angles)
         case op.KVUpdate():
             if o.source.tokens < (cdiv(tokens.total, region.rows) if o.scattered else tokens.total):
@@ -96,7 +96,7 @@ def _softmax(o: op.Softmax, region: Region, tokens: Tokens) -> Call:
     common = rows, o.scores, o.peak, heads, o.slots, _vector(o.sinks)
     if o.part == "exp":
         return attention.softmax_exp, cost, (*common, o.total)
-    mask = tokens, _sharing(o.scores), region.rows, o.capacity, float(o.scale), o.window or 0
+    mask = tokens, _token_blocks(o.scores), region.rows, o.capacity, float(o.scale), o.window or 0
     return attention.softmax_max, cost // 2, (*common, *mask)
 
 
@@ -114,6 +114,10 @@ def _vector(tile: Tile | None) -> Buffer | None:
     return tile.values if tile else None
 
 
-def _sharing(buffer: Buffer) -> Sharing:
-    spread = buffer.token_sharding
-    return Sharing(spread.axis == "y", spread.cores, spread.blocks, spread.block) if spread else Sharing(0, 0, 0, 0)
+def _token_blocks(buffer: Buffer) -> TokenBlocks:
+    sharding = buffer.token_sharding
+    return (
+        TokenBlocks(sharding.axis == "y", sharding.cores, sharding.blocks, sharding.block)
+        if sharding
+        else TokenBlocks(0, 0, 0, 0)
+    )

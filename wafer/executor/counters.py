@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from waferscale.wafer.executor.patterns import Pattern
+from waferscale.wafer.executor.patterns import MessageTable
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.memory import Ints
 from waferscale.wafer.ir.program import Region
@@ -21,7 +21,7 @@ class OnLines:
     """Its tally is [rounds or 1, lines]: the wavelets that went in each message of the pattern."""
 
     region: Region
-    pattern: Pattern
+    pattern: MessageTable
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Moved:
             self._changes[wafer] = self._blank()
         return self._changes[wafer][2:].transpose(0, 2, 1) if along_y else self._changes[wafer][:2]
 
-    def _route_lines(self, region: Region, pattern: Pattern, sent: Ints) -> None:
+    def _route_lines(self, region: Region, pattern: MessageTable, sent: Ints) -> None:
         sender, _, receiver, stop = np.moveaxis(pattern.table, -1, 0)
         ends = (receiver, stop - 1) if pattern.multicast else (receiver,)
         variants, lines = len(sender), sent.shape[1]

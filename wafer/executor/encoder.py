@@ -9,8 +9,8 @@ from waferscale.wafer.executor import patterns
 from waferscale.wafer.executor.assembler import ALONE, Assembler, Units
 from waferscale.wafer.executor.calls import Call, call_of, choice_of, matmul_call
 from waferscale.wafer.executor.counters import BetweenStages, OnLines
-from waferscale.wafer.executor.patterns import Pattern
-from waferscale.wafer.executor.sram import Sram, panels
+from waferscale.wafer.executor.patterns import MessageTable
+from waferscale.wafer.executor.sram import HostSram, panels
 from waferscale.wafer.ir.memory import Buffer, Ints, cdiv
 from waferscale.wafer.ir.operations import KVUpdate, Routing, Scores
 from waferscale.wafer.ir.program import Program, Step
@@ -45,11 +45,11 @@ def _only(step: Step) -> range | None:
 
 
 class Encoded:
-    def __init__(self, program: Program, sram: Sram) -> None:
+    def __init__(self, program: Program, sram: HostSram) -> None:
         self.program = program
         self.code = Assembler(sram)
         self.host_steps: list[tuple[int, HostWrite | HostRead]] = []
-        """Each with the word of the code before which it happens."""
+        """Each host step comes with the word of the code before which it happens."""
         self.tallies: list[tuple[OnLines | BetweenStages, Ints]] = []
         self.counts: dict[tuple[str, Buffer], Ints] = {}
         """For each routing's key and route: its hits, and whether the cores disagreed."""
@@ -60,7 +60,7 @@ class Encoded:
         self.needs_one_sequence = False
         self._tokens = Tokens(program.tokens, *(row.ctypes.data for row in self.facts))
         self._regions = sram.regions
-        self._placed: dict[tuple[int, Pattern, range], tuple[int, int]] = {}
+        self._placed: dict[tuple[int, MessageTable, range], tuple[int, int]] = {}
         for step in program.steps:
             self._encode(step)
 
@@ -105,14 +105,14 @@ class Encoded:
         return self.counts[key].ctypes.data
 
     def _compute(self, stage: int, call: Call, step: Compute | None = None) -> None:
-        """On every core, unless a step is given that is for the roots alone."""
+        """Run a kernel on every core, unless a step is given that is for the roots alone."""
         kernel, cost, arguments = call
         self.code.on_cores(stage, kernel, cost, *arguments, roots_of=step.roots_of if step else None)
 
     def _clear(self, buffer: Buffer) -> None:
         self._compute(buffer.stage, (elementwise.clear, buffer.elements, (buffer, buffer.elements)))
 
-    def _place(self, pattern: Pattern, source: Buffer, target: Buffer, only: range | None) -> tuple[Units, Lines]:
+    def _place(self, pattern: MessageTable, source: Buffer, target: Buffer, only: range | None) -> tuple[Units, Lines]:
         """A pattern on all lines of a stage or `only` some, and its units. Steps alike in both share a tally."""
         stage, along_y = source.stage, pattern.axis == "y"
         region = self._regions[stage]
@@ -141,7 +141,7 @@ class Encoded:
 
     def _send(
         self,
-        pattern: Pattern,
+        pattern: MessageTable,
         source: Buffer,
         target: Buffer,
         rows: int,
@@ -166,7 +166,7 @@ class Encoded:
             self.code.emit(messages.send, units, work, *ends, ring)
 
     def _multicast(
-        self, pattern: Pattern, source: Buffer, target: Buffer, rows: int, width: int, only: range | None
+        self, pattern: MessageTable, source: Buffer, target: Buffer, rows: int, width: int, only: range | None
     ) -> None:
         units, lines = self._place(pattern, source, target, only)
         common, sender, receivers = (rows, width, lines), (source, source.width), (target, target.width)
@@ -194,15 +194,15 @@ class Encoded:
         moving, summing, algorithm = step.moving_source, step.moving_target, step.algorithm
         ins, outs = source.token_sharding, target.token_sharding
         if not (ins and outs and ins.axis != outs.axis and (ins.blocks, ins.block) == (outs.blocks, outs.block)):
-            raise ValueError(f"{source.name} and {target.name} must spread the same blocks along different axes")
-        for home, travelling, spread in ((source, moving, ins), (target, summing, outs)):
-            if home.tokens < spread.slots or travelling.tokens < spread.slots + spread.block:
+            raise ValueError(f"{source.name} and {target.name} must shard the same blocks along different axes")
+        for home, travelling, sharding in ((source, moving, ins), (target, summing, outs)):
+            if home.tokens < sharding.slots or travelling.tokens < sharding.slots + sharding.block:
                 raise ValueError(f"{home.name} or {travelling.name} is too small for its blocks")
-            if algorithm != "summa" and spread.blocks < spread.cores:
+            if algorithm != "summa" and sharding.blocks < sharding.cores:
                 raise ValueError(f"{home.name} needs a block for every core of a ring")
         operation = replace(step.operation, source=moving, target=summing)
         if not operation.in_bounds():
-            raise ValueError(f"{moving.name} or {summing.name} is not as wide as the product needs")
+            raise ValueError(f"{moving.name} or {summing.name} is not as wide as the matmul needs")
         self.needs_one_sequence = True
         in_runs, out_runs = (step.runs, 1) if ins.axis == "x" else (1, step.runs)
         in_lines, out_lines, block = range(outs.cores * out_runs), range(ins.cores * in_runs), ins.block
@@ -232,13 +232,13 @@ class Encoded:
 
     def _kv_scatter(self, step: KVScatter) -> None:
         source, target, tokens, rows = step.source, step.target, self.program.tokens, self._regions[step.stage].rows
-        spread = source.token_sharding
-        if not (spread and spread.axis == "y" and tokens <= spread.blocks * spread.block):
-            raise ValueError(f"{source.name} must spread the tokens of the pass along y")
+        sharding = source.token_sharding
+        if not (sharding and sharding.axis == "y" and tokens <= sharding.blocks * sharding.block):
+            raise ValueError(f"{source.name} must shard the tokens of the pass along y")
         if target.tokens < cdiv(tokens, rows) or target.width < source.width - step.offset:
-            raise ValueError(f"{target.name} is too small for what is dealt")
+            raise ValueError(f"{target.name} is too small for what is scattered")
         self.needs_one_sequence = True
-        units, lines = self._place(patterns.scattering(spread, tokens, rows), source, target, None)
+        units, lines = self._place(patterns.scattering(sharding, tokens, rows), source, target, None)
         work = units.total * tokens * target.width
         self.code.emit(
             multicasts.kv_scatter,

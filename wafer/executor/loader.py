@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from waferscale.common.errors import InputError
 from waferscale.wafer.executor.assembler import Assembler, matrix_of
-from waferscale.wafer.executor.sram import Sram
+from waferscale.wafer.executor.sram import HostSram
 from waferscale.wafer.ir.memory import Ints, Load, Sharding
 from waferscale.wafer.ir.program import Program
 from waferscale.wafer.kernels import LANES
@@ -60,7 +60,7 @@ def load_bytes(program: Program) -> int:
     return sum(piece.size_bytes for piece in _pieces(program))
 
 
-def load(sram: Sram, read: Callable[[str], Tensor], progress: Callable[[int], None] | None) -> None:
+def load(sram: HostSram, read: Callable[[str], Tensor], progress: Callable[[int], None] | None) -> None:
     users: dict[tuple[str, tuple[float, ...] | None], list[_Piece]] = defaultdict(list)
     for piece in _pieces(sram.program):
         users[piece.name, piece.load.constant].append(piece)
@@ -88,7 +88,7 @@ def _indices(sharding: Sharding, cores: int) -> tuple[Ints, int]:
     return np.ascontiguousarray(table), int(indices.max()) + 1
 
 
-def _fill(sram: Sram, piece: _Piece, tensor: Tensor) -> None:
+def _fill(sram: HostSram, piece: _Piece, tensor: Tensor) -> None:
     tile, code = piece.load.tile, Assembler(sram)
     region, dtype = sram.regions[tile.values.stage], tile.values.dtype
     picks = []

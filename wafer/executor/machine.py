@@ -12,7 +12,7 @@ from waferscale.wafer.executor import loader
 from waferscale.wafer.executor.assembler import Assembler, Units, view_of
 from waferscale.wafer.executor.counters import BetweenStages, Moved, OnLines
 from waferscale.wafer.executor.encoder import Encoded
-from waferscale.wafer.executor.sram import Sram, panels
+from waferscale.wafer.executor.sram import HostSram, panels
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.collectives import root
 from waferscale.wafer.ir.memory import Buffer, Ints
@@ -48,7 +48,7 @@ class Machine:
     """
 
     def __init__(self, program: Program, *, spill: Path | None = None) -> None:
-        self._open: Sram | None = Sram(program, spill)
+        self._open: HostSram | None = HostSram(program, spill)
         self._encoded: dict[int, Encoded] = {}
 
     def __enter__(self) -> Self:
@@ -62,7 +62,7 @@ class Machine:
         self._encoded.clear()
 
     @property
-    def _sram(self) -> Sram:
+    def _sram(self) -> HostSram:
         if self._open is None:
             raise ValueError("the machine is closed")
         return self._open
@@ -171,10 +171,10 @@ class Machine:
         return values[:, lane::LANES]
 
     def _write_ids(self, step: HostWrite, ids: Ints) -> None:
-        roots, spread = self._on_roots(step.target, "int32"), step.target.token_sharding
+        roots, sharding = self._on_roots(step.target, "int32"), step.target.token_sharding
         token = np.arange(roots.shape[1])
-        if spread:
-            token = token + spread.first_block(np.arange(len(roots))[:, None]) * spread.block
+        if sharding:
+            token = token + sharding.first_block(np.arange(len(roots))[:, None]) * sharding.block
         roots[:] = np.append(ids, -1)[np.minimum(token, len(ids))]
 
     def _read_tokens(self, step: HostRead) -> list[int]:
@@ -193,6 +193,6 @@ def _describe_pass(encoded: Encoded, ids: Sequence[int], sequences: Sequence[int
         raise ValueError(f"the cache holds {encoded.sequences} sequences, numbered from 0")
     latest = dict(sorted(zip(sequences, positions, strict=True)))
     if encoded.needs_one_sequence and (len(latest) > 1 or (np.diff(positions) != 1).any()):
-        raise ValueError("a Program with spread tokens takes consecutive positions of one sequence")
+        raise ValueError("a Program with sharded tokens takes consecutive positions of one sequence")
     encoded.facts[:3] = sequences, positions, [latest[sequence] for sequence in sequences]
     encoded.facts[3] = len(latest) == 1

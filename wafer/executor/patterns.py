@@ -17,7 +17,7 @@ _remembered = lru_cache(maxsize=256)
 
 
 @dataclass(frozen=True, eq=False)
-class Pattern:
+class MessageTable:
     """`table` is [variants, messages, 4]: the sender and its slot, then the receiver and its slot.
 
     A multicast has instead the first core that it reaches and the one past the last. A slot is as large as a message.
@@ -28,7 +28,7 @@ class Pattern:
     varies: Literal["never", "by line", "by round"] = "never"
     multicast: bool = False
     runs: int = 1
-    """Of a reduction: how many roots it has on a line."""
+    """A reduction has this many roots on a line."""
 
     @cached_property
     def cores(self) -> int:
@@ -61,72 +61,72 @@ def _table(columns: tuple[Ints | int, ...], cores: int = 0, runs: int = 1, multi
     return np.concatenate([one + run * step for run in range(runs)], axis=1)
 
 
-def _homes(spread: TokenSharding) -> tuple[Ints, Ints]:
+def _homes(sharding: TokenSharding) -> tuple[Ints, Ints]:
     """Each block's core, and its slot there."""
-    blocks = np.arange(spread.blocks)
-    return spread.home(blocks), blocks - spread.first_block(spread.home(blocks))
+    blocks = np.arange(sharding.blocks)
+    return sharding.home(blocks), blocks - sharding.first_block(sharding.home(blocks))
 
 
 @_remembered
-def reduction(lines: Group, algorithm: str) -> Pattern:
+def reduction(lines: Group, algorithm: str) -> MessageTable:
     senders, receivers = collectives.sends(algorithm, lines.cores).T
-    return Pattern(lines.axis, _table((senders, 0, receivers, 0), lines.cores, lines.runs), runs=lines.runs)
+    return MessageTable(lines.axis, _table((senders, 0, receivers, 0), lines.cores, lines.runs), runs=lines.runs)
 
 
 @_remembered
-def from_root(lines: Group) -> Pattern:
+def from_root(lines: Group) -> MessageTable:
     columns = collectives.root(lines.cores), 0, 0, lines.cores
-    return Pattern(lines.axis, _table(columns, lines.cores, lines.runs, multicast=True), multicast=True)
+    return MessageTable(lines.axis, _table(columns, lines.cores, lines.runs, multicast=True), multicast=True)
 
 
 @_remembered
-def scattering(spread: TokenSharding, tokens: int, rows: int) -> Pattern:
-    home = spread.home(np.arange(tokens) // spread.block)
-    slot = np.arange(tokens) - spread.first_block(home) * spread.block
-    return Pattern("y", _table((home, slot, 0, rows)), multicast=True)
+def scattering(sharding: TokenSharding, tokens: int, rows: int) -> MessageTable:
+    home = sharding.home(np.arange(tokens) // sharding.block)
+    slot = np.arange(tokens) - sharding.first_block(home) * sharding.block
+    return MessageTable("y", _table((home, slot, 0, rows)), multicast=True)
 
 
-def ring_slots(spread: TokenSharding) -> int:
+def ring_slots(sharding: TokenSharding) -> int:
     """A core's queue is a circle of this many blocks. In round r it starts at slot r, with the block to compute on."""
-    return int(spread.slots // spread.block) + 1
+    return int(sharding.slots // sharding.block) + 1
 
 
 @_remembered
-def alignment(algorithm: str, spread: TokenSharding, crossing: TokenSharding, runs: int, back: bool) -> Pattern:
+def alignment(algorithm: str, sharding: TokenSharding, crossing: TokenSharding, runs: int, back: bool) -> MessageTable:
     """Blocks go from their homes to their starting places, or `back` from there after the last round."""
-    own = ring(algorithm, spread)
-    place = (np.arange(spread.blocks) - ring(algorithm, crossing).last[:, None]) % spread.blocks
+    own = ring(algorithm, sharding)
+    place = (np.arange(sharding.blocks) - ring(algorithm, crossing).last[:, None]) % sharding.blocks
     core = own.owner[place]
-    queued = core, (own.last[core] - place + back * spread.blocks) % ring_slots(spread)
-    columns = (*queued, *_homes(spread)) if back else (*_homes(spread), *queued)
-    return Pattern(spread.axis, _table(columns, spread.cores, runs), "by line")
+    queued = core, (own.last[core] - place + back * sharding.blocks) % ring_slots(sharding)
+    columns = (*queued, *_homes(sharding)) if back else (*_homes(sharding), *queued)
+    return MessageTable(sharding.axis, _table(columns, sharding.cores, runs), "by line")
 
 
 @_remembered
-def shift(algorithm: str, spread: TokenSharding, runs: int) -> Pattern:
+def shift(algorithm: str, sharding: TokenSharding, runs: int) -> MessageTable:
     """Each core sends the head of its queue to the free slot behind its successor's."""
-    own = ring(algorithm, spread)
-    columns = np.arange(spread.cores), 0, own.successor, np.bincount(own.owner)[own.successor]
-    return Pattern(spread.axis, _table(columns, spread.cores, runs))
+    own = ring(algorithm, sharding)
+    columns = np.arange(sharding.cores), 0, own.successor, np.bincount(own.owner)[own.successor]
+    return MessageTable(sharding.axis, _table(columns, sharding.cores, runs))
 
 
 @_remembered
-def from_home(spread: TokenSharding, runs: int) -> Pattern:
-    home, slot = _homes(spread)
-    table = _table((home[:, None], slot[:, None], 0, spread.cores), spread.cores, runs, multicast=True)
-    return Pattern(spread.axis, table, "by round", multicast=True)
+def from_home(sharding: TokenSharding, runs: int) -> MessageTable:
+    home, slot = _homes(sharding)
+    table = _table((home[:, None], slot[:, None], 0, sharding.cores), sharding.cores, runs, multicast=True)
+    return MessageTable(sharding.axis, table, "by round", multicast=True)
 
 
 @_remembered
-def towards_home(spread: TokenSharding, runs: int) -> Pattern:
+def towards_home(sharding: TokenSharding, runs: int) -> MessageTable:
     """Partial sums flow up from the first core, then down from the last."""
-    home, turn = _homes(spread)[0][:, None], np.arange(spread.cores - 1)
-    senders = np.where(turn < home, turn, spread.cores - 1 - (turn - home))
+    home, turn = _homes(sharding)[0][:, None], np.arange(sharding.cores - 1)
+    senders = np.where(turn < home, turn, sharding.cores - 1 - (turn - home))
     columns = senders, 0, senders + np.where(turn < home, 1, -1), 0
-    return Pattern(spread.axis, _table(columns, spread.cores, runs), "by round", runs=runs)
+    return MessageTable(sharding.axis, _table(columns, sharding.cores, runs), "by round", runs=runs)
 
 
 @_remembered
-def kept_at_home(spread: TokenSharding, runs: int) -> Pattern:
-    home, slot = (column[:, None] for column in _homes(spread))
-    return Pattern(spread.axis, _table((home, 0, home, slot), spread.cores, runs), "by round")
+def kept_at_home(sharding: TokenSharding, runs: int) -> MessageTable:
+    home, slot = (column[:, None] for column in _homes(sharding))
+    return MessageTable(sharding.axis, _table((home, 0, home, slot), sharding.cores, runs), "by round")

@@ -53,7 +53,7 @@ def host_bytes(programs: Sequence[Program]) -> int:
     return sum(map(prod, _shapes(programs[0].stages, per_core)))
 
 
-class Sram:
+class HostSram:
     """Each stage has a lasting part, up to the end of its weights and cache, and a part above that grows on demand."""
 
     def __init__(self, program: Program, spill: Path | None) -> None:

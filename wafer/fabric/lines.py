@@ -22,7 +22,7 @@ BAND_CORES = 4096
 @dataclass(frozen=True)
 class CollectiveRun:
     algorithm: str | None
-    """None for a multicast alone."""
+    """It is None for a multicast alone."""
     wavelets: int
     analytic_cycles: float
     simulated_cycles: int

@@ -45,7 +45,7 @@ class Replay:
     left_out: int
     """Steps that were not replayed and are in neither total: transfers between wafers, and prefill's shifts."""
     wavelet_hops: int
-    """That the simulator made."""
+    """The simulator moved a wavelet this many times."""
     host_seconds: float = field(compare=False)
 
     @property
@@ -58,7 +58,7 @@ class Replay:
 
     @property
     def error(self) -> float:
-        """Of the analytic total, as a share of the simulated one."""
+        """The error of the analytic total, as a fraction of the simulated one."""
         return self.analytic_cycles / self.simulated_cycles - 1 if self.simulated_cycles else 0.0
 
     def to_json(self) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class _Handover:
 
 class _Occurrence(NamedTuple):
     what: _Line | _Handover | None
-    """None for a step that is left out."""
+    """It is None for a step that is left out."""
     stage: int
     times: float
     analytic_cycles: float
@@ -197,7 +197,7 @@ def _too_long(occurrences: list[_Occurrence], program: Program) -> bool:
 
 
 def _typical_stage(occurrences: list[_Occurrence], program: Program) -> int:
-    """Of the stages that hold layers, the one with the median time of communication."""
+    """Choose, of the stages that hold layers, the one with the median time of communication."""
     cycles: Counter[int] = Counter()
     for each in occurrences:
         cycles[each.stage] += round(each.analytic_cycles)

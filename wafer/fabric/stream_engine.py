@@ -38,7 +38,7 @@ EVENT = np.dtype([("leg", np.int32), ("next", np.int32)])
 CLOCK = np.dtype([(name, np.int64) for name in ("now", "active", "events", "free", "fresh", "moves", "last_arrival")])
 
 
-class State(NamedTuple):
+class StreamState(NamedTuple):
     legs: NDArray[np.void]
     channels: NDArray[np.void]
     heaps: NDArray[np.int32]
@@ -86,7 +86,7 @@ def lay_routes(
 
 
 @njit(cache=True)
-def start(state: State) -> None:
+def start(state: StreamState) -> None:
     """Link each leg to its parent, and queue those that can move at once."""
     legs, channels, heaps, active = state.legs, state.channels, state.heaps, state.active
     clock = state.clock[0]
@@ -100,7 +100,7 @@ def start(state: State) -> None:
 
 
 @njit(cache=True, nogil=True)
-def advance(state: State, effort: int) -> bool:
+def advance(state: StreamState, effort: int) -> bool:
     """Simulate until about `effort` moves or cycles have passed. False once nothing can move again."""
     legs, channels, heaps, active, events, wheel, latency, clocks = state
     clock = clocks[0]

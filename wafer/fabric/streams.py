@@ -49,7 +49,7 @@ class Streams:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Delivery:
     cycles: int
     """Until the last wavelet arrived."""
     links: LinkLoads
@@ -69,7 +69,7 @@ class _Columns(NamedTuple):
     after: NDArray[np.int64]
 
 
-def simulate(streams: Streams, hw: Hardware, progress: Progress | None = None) -> Outcome:
+def simulate(streams: Streams, hw: Hardware, progress: Progress | None = None) -> Delivery:
     """Run until nothing can move."""
     values = (np.asarray(getattr(streams, name), np.int64).ravel() for name in _Columns._fields)
     columns = _Columns(*(np.array(column) for column in np.broadcast_arrays(*values)))
@@ -93,7 +93,7 @@ def simulate(streams: Streams, hw: Hardware, progress: Progress | None = None) -
 
     carried = np.bincount(legs["channel"], wavelets - legs["left"], CHANNELS * hw.cores)
     stuck = np.unique(np.searchsorted(bounds, np.flatnonzero(legs["left"]), side="right") - 1)
-    return Outcome(
+    return Delivery(
         cycles=int(state.clock["last_arrival"][0]),
         links=LinkLoads(carried.reshape(hw.height, hw.width, CHANNELS)[..., :DOWN].astype(np.int64)),
         stuck=tuple(stuck.tolist()),
@@ -176,14 +176,14 @@ def _legs(streams: _Columns, latency: NDArray[np.int64], hw: Hardware) -> tuple[
     return legs, bounds
 
 
-def _state(legs: NDArray[np.void], latency: NDArray[np.int64], moves: int, hw: Hardware) -> engine.State:
+def _state(legs: NDArray[np.void], latency: NDArray[np.int64], moves: int, hw: Hardware) -> engine.StreamState:
     users = np.bincount(legs["channel"], minlength=CHANNELS * hw.cores)
     channels = np.zeros(len(users), engine.CHANNEL)
     channels["heap"] = np.cumsum(users) - users
     used, longest = int(np.count_nonzero(users)), int(latency.max())
     clock = np.zeros(1, engine.CLOCK)
     clock["free"] = NONE
-    return engine.State(
+    return engine.StreamState(
         legs=legs,
         channels=channels,
         heaps=np.empty(len(legs), np.int32),

@@ -28,7 +28,7 @@ Status = Literal["stable", "saturated", "deadlocked"]
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadPoint:
     """What the mesh did at one offered rate. Rates are wavelets a core and cycle."""
 
     rate: float
@@ -44,7 +44,7 @@ class Load:
     deadlock: tuple[LinkLoad, ...]
     """A ring of links that wait for one another."""
     wavelet_hops: int
-    """In the whole run, warm-up included."""
+    """This covers the whole run, warm-up included."""
     host_seconds: float = field(compare=False)
 
     @property
@@ -61,7 +61,7 @@ def offer(
     routing: str = "xy",
     seed: int = 0,
     progress: Progress | None = None,
-) -> Load:
+) -> LoadPoint:
     """Warm the mesh up, then measure `cycles` cycles."""
     rng = np.random.default_rng(seed)
     state = _empty_mesh(hw, rate, rng)
@@ -105,7 +105,7 @@ def offer(
     falls_short = offered - delivered > SHORTFALL * offered + 4 * math.sqrt(offered)
     source_lags = now - int(state.created.min()) > max(SHORTFALL * now, CHANCE_LAG_CYCLES)
     links = LinkLoads(sent[:, :RAMP].reshape(hw.height, hw.width, RAMP))
-    return Load(
+    return LoadPoint(
         rate=rate,
         status="deadlocked" if len(ring) else "saturated" if falls_short or source_lags else "stable",
         accepted=delivered / (hw.cores * max(measured, 1)),
@@ -124,7 +124,7 @@ def credit_cycles(hw: Hardware) -> int:
     return (hw.hop_cycles + 1) // 2
 
 
-def _empty_mesh(hw: Hardware, rate: float, rng: np.random.Generator) -> engine.State:
+def _empty_mesh(hw: Hardware, rate: float, rng: np.random.Generator) -> engine.RouterState:
     queues = hw.cores * engine.PORTS
     needed = queues * hw.queue_wavelets * engine.SLOT.itemsize
     if needed > MAX_QUEUE_BYTES:
@@ -132,7 +132,7 @@ def _empty_mesh(hw: Hardware, rate: float, rng: np.random.Generator) -> engine.S
             f"queues of {hw.queue_wavelets} wavelets on a {hw.width}x{hw.height} mesh need {needed / 2**30:.1f} GiB "
             f"of memory, and the limit is {MAX_QUEUE_BYTES >> 30} GiB: use a smaller --mesh or --queue"
         )
-    return engine.State(
+    return engine.RouterState(
         slots=np.zeros((queues, hw.queue_wavelets), engine.SLOT),
         head=np.zeros(queues, np.int32),
         held=np.zeros(queues, np.int32),

@@ -30,7 +30,7 @@ class Network(NamedTuple):
     rate: float
 
 
-class State(NamedTuple):
+class RouterState(NamedTuple):
     slots: NDArray[np.void]
     """[queues, depth]: a ring for each queue. A wavelet holds its slot from the moment that it is sent."""
     head: NDArray[np.int32]
@@ -46,7 +46,7 @@ class State(NamedTuple):
 
 
 @njit(cache=True, nogil=True)
-def advance(net: Network, state: State, rng: np.random.Generator, start: int, stop: int) -> int:
+def advance(net: Network, state: RouterState, rng: np.random.Generator, start: int, stop: int) -> int:
     """Simulate the cycles from `start` up to `stop`. Returns the summed latency of the wavelets delivered."""
     slots, head, held, core_ready, last_served, created, sent = state
     strides, tables, partner = net.strides, net.tables, net.partner
@@ -117,7 +117,7 @@ def advance(net: Network, state: State, rng: np.random.Generator, start: int, st
 
 
 @njit(cache=True)
-def deadlocked_links(net: Network, state: State) -> NDArray[np.int64]:
+def deadlocked_links(net: Network, state: RouterState) -> NDArray[np.int64]:
     """A ring of links (4 * core + direction) whose queues are full and each wait for the next, or nothing.
 
     This is a proof, not a timeout, and it holds while traffic elsewhere still moves.

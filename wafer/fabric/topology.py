@@ -45,7 +45,7 @@ class LinkLoads:
         return int(self.wavelets.max())
 
     def busiest(self, count: int) -> list[LinkLoad]:
-        """Up to `count` links in use, the busiest first."""
+        """List up to `count` links in use, the busiest first."""
         flat = self.wavelets.ravel()
         order = np.argsort(-flat, kind="stable")[:count]
         return [self.link(number) for number in order.tolist() if flat[number]]

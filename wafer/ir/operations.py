@@ -7,7 +7,7 @@ It covers every token slot of its buffers. It computes in fp32 and rounds to the
 
 from dataclasses import dataclass
 from math import comb
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from waferscale.wafer.ir.memory import Axis, Buffer, Size, Tile, cdiv
 
@@ -16,7 +16,7 @@ _EXP, _RSQRT, _SINCOS = 4, 2, 4
 
 
 class Work(NamedTuple):
-    """`instructions` vector instructions of `length` elements. Products name the operand that streams from SRAM."""
+    """`instructions` vector instructions of `length` elements. Matmuls name the operand that streams from SRAM."""
 
     instructions: Size
     length: Size
@@ -45,16 +45,22 @@ class Routing:
 
 
 class Operation:
+    """A frozen dataclass of operands. Unless it says otherwise, it writes `target` and reads all the others."""
+
     __slots__ = ()
+    __match_args__: ClassVar[tuple[str, ...]]
+    written: ClassVar[str] = "target"
 
     def reads(self) -> tuple[Buffer, ...]:
-        raise NotImplementedError
+        operands = (getattr(self, name) for name in self.__match_args__ if name != "target")
+        return tuple(buffer for operand in operands for buffer in _buffers(operand))
 
     def writes(self) -> Buffer:
-        raise NotImplementedError
+        buffer: Buffer = getattr(self, self.written)
+        return buffer
 
     def work(self, rows: Size) -> tuple[Work, ...]:
-        """For `rows` token slots, or hits."""
+        """Give the vector instructions for `rows` token slots, or hits."""
         raise NotImplementedError
 
     def in_bounds(self) -> bool:
@@ -68,8 +74,10 @@ class Operation:
         return f"{type(self).__name__} into {self.writes().label}"
 
 
-def _tiles(*tiles: Tile | None) -> tuple[Buffer, ...]:
-    return tuple(buffer for tile in tiles if tile for buffer in tile.buffers)
+def _buffers(operand: object) -> tuple[Buffer, ...]:
+    if isinstance(operand, Buffer | Routing):
+        return (operand if isinstance(operand, Buffer) else operand.route,)
+    return operand.buffers if isinstance(operand, Tile) else ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,12 +88,6 @@ class Lookup(Operation):
     table: Tile
     target: Buffer
     start: int
-
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.source, *self.table.buffers)
-
-    def writes(self) -> Buffer:
-        return self.target
 
     def work(self, rows: Size) -> tuple[Work, ...]:
         return (Work(rows, self.table.inputs),)
@@ -104,12 +106,6 @@ class Linear(Operation):
     target: Buffer
     axis: Axis
 
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.source, *_tiles(self.weights, self.bias))
-
-    def writes(self) -> Buffer:
-        return self.target
-
     def work(self, rows: Size) -> tuple[Work, ...]:
         tile = self.weights
         after = (self.bias is not None) + (tile.scales.width if tile.scales else 0)
@@ -127,9 +123,6 @@ class ExpertUp(Linear):
 
     routing: Routing
 
-    def reads(self) -> tuple[Buffer, ...]:
-        return (*Linear.reads(self), self.routing.route)
-
     def in_bounds(self) -> bool:
         routing = self.routing
         room = self.target.tokens >= self.source.tokens * min(routing.chosen, len(routing.held))
@@ -141,9 +134,6 @@ class ExpertDown(Linear):
     """target[t] = the sum over token t's hits i of its weight x (weights[its expert] @ source[i] + bias), or zeros."""
 
     routing: Routing
-
-    def reads(self) -> tuple[Buffer, ...]:
-        return (*Linear.reads(self), self.routing.route)
 
     def work(self, rows: Size) -> tuple[Work, ...]:
         return (*Linear.work(self, rows), Work(rows, self.weights.inputs))
@@ -162,9 +152,6 @@ class Add(Operation):
     def reads(self) -> tuple[Buffer, ...]:
         return self.source, self.target
 
-    def writes(self) -> Buffer:
-        return self.target
-
     def work(self, rows: Size) -> tuple[Work, ...]:
         return (Work(1, rows * self.target.width),)
 
@@ -181,12 +168,6 @@ class Moments(Operation):
     segments: Size
     length: Size
     centred: bool
-
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.source,)
-
-    def writes(self) -> Buffer:
-        return self.target
 
     def work(self, rows: Size) -> tuple[Work, ...]:
         return (Work(rows * self.segments * (1 + self.centred), self.length),)
@@ -212,10 +193,7 @@ class Normalise(Operation):
     split: Size
 
     def reads(self) -> tuple[Buffer, ...]:
-        return (self.moments.source, self.moments.target, *_tiles(self.gain, self.bias))
-
-    def writes(self) -> Buffer:
-        return self.target
+        return (self.moments.source, self.moments.target, *self.gain.buffers, *_buffers(self.bias))
 
     def work(self, rows: Size) -> tuple[Work, ...]:
         of = self.moments
@@ -235,16 +213,11 @@ class ApplyRope(Operation):
     The angle is the fp32 product of the token's position and the pair's frequency; `scale` multiplies the results.
     """
 
+    written = "buffer"
     buffer: Buffer
     frequencies: Tile
     heads: Size
     scale: float
-
-    def reads(self) -> tuple[Buffer, ...]:
-        return self.buffer, self.frequencies.values
-
-    def writes(self) -> Buffer:
-        return self.buffer
 
     def work(self, rows: Size) -> tuple[Work, ...]:
         pairs = rows * self.frequencies.outputs
@@ -263,6 +236,7 @@ class KVUpdate(Operation):
     `KVScatter`, `scattered` is set and token i of the pass is in source[i // rows].
     """
 
+    written = "cache"
     source: Buffer
     offset: Size
     cache: Buffer
@@ -270,9 +244,6 @@ class KVUpdate(Operation):
 
     def reads(self) -> tuple[Buffer, ...]:
         return (self.source,)
-
-    def writes(self) -> Buffer:
-        return self.cache
 
     def work(self, rows: Size) -> tuple[Work, ...]:
         return (Work(rows, self.source.width - self.offset),)
@@ -290,12 +261,6 @@ class Scores(Operation):
     target: Buffer
     members: int
     slots: Size
-
-    def reads(self) -> tuple[Buffer, ...]:
-        return self.source, self.cache
-
-    def writes(self) -> Buffer:
-        return self.target
 
     def work(self, rows: Size) -> tuple[Work, ...]:
         return (Work(rows * self.cache.shape[3] * self.members * self.cache.width, self.slots, self.cache),)
@@ -339,7 +304,7 @@ class Softmax(Operation):
 
     def reads(self) -> tuple[Buffer, ...]:
         before = {"max": (), "exp": (self.peak,), "divide": (self.total,)}[self.part]
-        return (self.scores, *before, *_tiles(self.sinks))
+        return (self.scores, *before, *_buffers(self.sinks))
 
     def writes(self) -> Buffer:
         return {"max": self.peak, "exp": self.total, "divide": self.scores}[self.part]
@@ -368,6 +333,7 @@ class Activate(Operation):
     `limit` and u within +-`limit`. Under a routed step the rows are hits.
     """
 
+    written = "buffer"
     buffer: Buffer
     function: str
     gated: bool
@@ -377,12 +343,6 @@ class Activate(Operation):
     @property
     def length(self) -> Size:
         return self.buffer.width // (1 + self.gated)
-
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.buffer,)
-
-    def writes(self) -> Buffer:
-        return self.buffer
 
     def work(self, rows: Size) -> tuple[Work, ...]:
         return (Work((2 if self.function.startswith("relu") else _EXP + 2) + self.gated, rows * self.length),)
@@ -410,9 +370,6 @@ class TopK(Operation):
     def reads(self) -> tuple[Buffer, ...]:
         return (self.source, self.target) if self.keep else (self.source,)
 
-    def writes(self) -> Buffer:
-        return self.target
-
     def work(self, rows: Size) -> tuple[Work, ...]:
         return (Work(rows * 2 * self.k, self.source.width),)
 
@@ -424,13 +381,8 @@ class TopK(Operation):
 class Gate(Operation):
     """Turn a record's values into weights in place: a softmax over them, or over all values if it has their total."""
 
+    written = "route"
     route: Buffer
-
-    def reads(self) -> tuple[Buffer, ...]:
-        return (self.route,)
-
-    def writes(self) -> Buffer:
-        return self.route
 
     def work(self, rows: Size) -> tuple[Work, ...]:
         return (Work(_EXP + 2, rows * cdiv(self.route.width, 2)),)
@@ -449,9 +401,6 @@ class Approximate(Operation):
 
     def reads(self) -> tuple[Buffer, ...]:
         return self.sources
-
-    def writes(self) -> Buffer:
-        return self.target
 
     def work(self, rows: Size) -> tuple[Work, ...]:
         return (self.each._replace(instructions=rows * self.each.instructions),)

@@ -4,7 +4,7 @@
 its places, `Ring.last`, and the ones before it are its queue: so the shorter side of a rectangle, with several blocks
 to a core, keeps step with the longer one. In the line whose crossing ring has `last` = k, place z starts with block
 (k + z) % blocks. Both operands of a core therefore hold the same block, and still do after every place has passed its
-block to the next. A product is:
+block to the next. A matmul is:
 
 1. align: each source block goes from its home core to its starting place, and the target's places are zeroed;
 2. `blocks` times: compute, then shift both rings by one place, which is one message from each core to the next;
@@ -35,11 +35,11 @@ class Ring:
     """For each place, its core."""
 
 
-def ring(algorithm: str, spread: TokenSharding) -> Ring:
-    order = np.arange(spread.cores, dtype=np.int64)
+def ring(algorithm: str, sharding: TokenSharding) -> Ring:
+    order = np.arange(sharding.cores, dtype=np.int64)
     if algorithm == "meshgemm":
         order = np.concatenate([order[::2], order[1::2][::-1]])
     successor, last = np.empty_like(order), np.empty_like(order)
     successor[order] = np.roll(order, -1)
-    last[order] = spread.first_block(np.arange(1, spread.cores + 1)) - 1
-    return Ring(successor, last, order[spread.home(np.arange(spread.blocks))])
+    last[order] = sharding.first_block(np.arange(1, sharding.cores + 1)) - 1
+    return Ring(successor, last, order[sharding.home(np.arange(sharding.blocks))])

@@ -27,7 +27,7 @@ class Tokens(NamedTuple):
     """One word: whether all tokens are of one sequence."""
 
 
-class Sharing(NamedTuple):
+class TokenBlocks(NamedTuple):
     """A `TokenSharding`. With no cores, slot t holds token t everywhere."""
 
     along_y: int
@@ -43,14 +43,14 @@ class Cache(NamedTuple):
 
 
 @helper
-def _position(tokens: Tokens, sharing: Sharing, core: int, slot: int) -> int:
+def _position(tokens: Tokens, sharing: TokenBlocks, core: int, slot: int) -> int:
     """A padded slot borrows the last token's position."""
     first = core % sharing.cores * sharing.blocks // sharing.cores * sharing.block if sharing.cores else 0
     return word(tokens.positions, min(first + slot, tokens.total - 1))
 
 
 @helper
-def _positions(tokens: Tokens, sharing: Sharing, core: Core, slot: int) -> Vec:
+def _positions(tokens: Tokens, sharing: TokenBlocks, core: Core, slot: int) -> Vec:
     positions = splat(_position(tokens, sharing, core.row, slot))
     if sharing.cores and not sharing.along_y:
         for lane in range(LANES):
@@ -64,7 +64,7 @@ def rotate(
     core: Core,
     rows: int,
     tokens: Tokens,
-    sharing: Sharing,
+    sharing: TokenBlocks,
     buffer: Local,
     width: int,
     frequencies: Local,
@@ -168,7 +168,7 @@ def softmax_max(
     slots: int,
     sinks: Local,
     tokens: Tokens,
-    sharing: Sharing,
+    sharing: TokenBlocks,
     stage_rows: int,
     capacity: int,
     scale: float,

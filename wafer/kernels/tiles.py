@@ -1,4 +1,4 @@
-"""The inner loops of every product: a core's tile times some tokens, in blocks whose sums stay in registers.
+"""The inner loops of every matmul: a core's tile times some tokens, in blocks whose sums stay in registers.
 
 Tiles are small and of any shape, so each size of block has a loop of its own. The functions here emit them.
 """

@@ -85,7 +85,7 @@ def _write(address: Any, value: Any) -> None:
 
 @primitive
 def absent() -> View:
-    """In place of an operand that a kernel can do without."""
+    """This stands in for an operand that a kernel can do without."""
     return View(_FIELDS([0, 0, 0]), view_type(ABSENT))
 
 

@@ -25,7 +25,7 @@ class DistributedGemm(Step):
     The operation's source is sharded along one axis and its target along the other, in `runs` independent runs along
     "x". In each round every core runs the operation on one block of tokens, adding to the block's partial sums.
     `ir.rings` says how the blocks travel. They do so in `moving_source` and `moving_target`, each with room for a
-    core's share and one more block, to receive while it computes. On cores past the last run the target becomes zero.
+    core's shard and one more block, to receive while it computes. On cores past the last run the target becomes zero.
     """
 
     kind = "shift"

@@ -135,7 +135,7 @@ def _slices(step: Transfer, here: Region, there: Region) -> tuple[Ints, Ints, In
 
 def _groups(source: TokenSharding, target: TokenSharding, tokens: int) -> tuple[Ints, Ints, Ints, Ints, Ints]:
     """The runs of tokens that share a source column and a target column."""
-    firsts = [spread.first_block(np.arange(spread.cores)) * spread.block for spread in (source, target)]
+    firsts = [sharding.first_block(np.arange(sharding.cores)) * sharding.block for sharding in (source, target)]
     starts = np.union1d(*firsts)
     starts = starts[starts < tokens]
     sender, receiver = source.home(starts // source.block), target.home(starts // target.block)
