@@ -66,8 +66,11 @@ def main() -> None:
     except click.ClickException as error:
         error.show()
         status = error.exit_code
-    except (click.Abort, KeyboardInterrupt):
-        status = _fail("Interrupted.", _INTERRUPTED)
+    except (click.Abort, KeyboardInterrupt) as error:
+        if isinstance(error.__cause__, EOFError):  # Click takes any of these for the user's Ctrl-D.
+            status = _fail(f"Error: an input ended too soon ({error.__cause__}).", _FAILED)
+        else:
+            status = _fail("Interrupted.", _INTERRUPTED)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains as it exits.
         status = _FAILED

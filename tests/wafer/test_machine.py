@@ -201,11 +201,11 @@ def test_threads_that_get_too_little_time_stand_down_for_a_while():
 
 
 def python(script, **variables):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), **variables}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]), **variables}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
-def test_compiling_is_announced_once_and_only_while_the_cache_lacks_a_kernel(tmp_path):
+def test_compiling_is_announced_once_and_only_while_the_cache_lacks_a_whole_kernel(tmp_path):
     script = """
 from waferscale.wafer.executor import when_compiling
 from waferscale.wafer.kernels.elementwise import clear
@@ -214,8 +214,11 @@ with when_compiling(lambda: said.append(1)):
     clear.address([0, 0, 0, 1, 0])
 assert len(said) == {}
 """
-    for times in (1, 0):
-        python(script.format(times), NUMBA_CACHE_DIR=str(tmp_path))
+    for damaged, length in ((None, 0), ("*.nbi", 0), ("*.nbc", 20)):
+        for path in tmp_path.rglob(damaged) if damaged else ():
+            path.write_bytes(path.read_bytes()[:length])
+        python(script.format(1), NUMBA_CACHE_DIR=str(tmp_path))
+    python(script.format(0), NUMBA_CACHE_DIR=str(tmp_path))
 
 
 def test_sizing_needs_no_numba():

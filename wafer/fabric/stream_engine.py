@@ -1,4 +1,3 @@
-# mypy: allow-untyped-decorators
 """The kernel for streams. It is driven by events, so idle routers and stalled colors cost nothing.
 
 A stream is a tree of *legs*: up the sender's ramp, over each link, and down each receiver's ramp. A leg stands for
@@ -9,8 +8,9 @@ a leg only counts them. A stream that forwards another hangs its first leg under
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from waferscale.wafer.jit_cache import cached_njit
 
 CHANNELS = 6
 DOWN, UP = 4, 5
@@ -53,7 +53,7 @@ class StreamState(NamedTuple):
     clock: NDArray[np.void]
 
 
-@njit(cache=True)
+@cached_njit
 def lay_routes(
     legs: NDArray[np.void],
     first: NDArray[np.int64],
@@ -85,7 +85,7 @@ def lay_routes(
                 stem = parent
 
 
-@njit(cache=True)
+@cached_njit
 def start(state: StreamState) -> None:
     """Link each leg to its parent, and queue those that can move at once."""
     legs, channels, heaps, active = state.legs, state.channels, state.heaps, state.active
@@ -99,7 +99,7 @@ def start(state: StreamState) -> None:
             _enqueue(channels, heaps, active, clock, leg["channel"], number)
 
 
-@njit(cache=True, nogil=True)
+@cached_njit
 def advance(state: StreamState, effort: int) -> bool:
     """Simulate until about `effort` moves or cycles have passed. False once nothing can move again."""
     legs, channels, heaps, active, events, wheel, latency, clocks = state
@@ -158,7 +158,7 @@ def advance(state: StreamState, effort: int) -> bool:
     return False
 
 
-@njit(cache=True)
+@cached_njit
 def _arrive(
     legs: NDArray[np.void],
     channels: NDArray[np.void],
@@ -177,7 +177,7 @@ def _arrive(
         child = leg["sibling"]
 
 
-@njit(cache=True)
+@cached_njit
 def _last_copy(legs: NDArray[np.void], leg: np.void) -> bool:
     """Whether every other branch of a multicast has taken the wavelet that `leg` just took, which frees its slot."""
     other = legs[leg["parent"]]["child"]
@@ -186,7 +186,7 @@ def _last_copy(legs: NDArray[np.void], leg: np.void) -> bool:
     return bool(other == NONE)
 
 
-@njit(cache=True)
+@cached_njit
 def _schedule(events: NDArray[np.void], wheel: NDArray[np.int32], clock: np.void, delay: int, number: int) -> None:
     event = clock["free"]
     if event == NONE:
@@ -200,7 +200,7 @@ def _schedule(events: NDArray[np.void], wheel: NDArray[np.int32], clock: np.void
     clock["events"] += 1
 
 
-@njit(cache=True)
+@cached_njit
 def _enqueue(
     channels: NDArray[np.void],
     heaps: NDArray[np.int32],
@@ -222,7 +222,7 @@ def _enqueue(
         clock["active"] += 1
 
 
-@njit(cache=True)
+@cached_njit
 def _dequeue(heaps: NDArray[np.int32], channel: np.void) -> None:
     channel["ready"] -= 1
     base, size = channel["heap"], channel["ready"]

@@ -1,11 +1,11 @@
-# mypy: allow-untyped-decorators
 """The kernel for synthetic traffic: input-queued routers on one color, with credits and round-robin outputs."""
 
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from waferscale.wafer.jit_cache import cached_njit
 
 PORTS = 5
 RAMP = 4
@@ -45,7 +45,7 @@ class RouterState(NamedTuple):
     """[cores, PORTS]: wavelets that left by each output."""
 
 
-@njit(cache=True, nogil=True)
+@cached_njit
 def advance(net: Network, state: RouterState, rng: np.random.Generator, start: int, stop: int) -> int:
     """Simulate the cycles from `start` up to `stop`. Returns the summed latency of the wavelets delivered."""
     slots, head, held, core_ready, last_served, created, sent = state
@@ -116,7 +116,7 @@ def advance(net: Network, state: RouterState, rng: np.random.Generator, start: i
     return latency
 
 
-@njit(cache=True)
+@cached_njit
 def deadlocked_links(net: Network, state: RouterState) -> NDArray[np.int64]:
     """A ring of links (4 * core + direction) whose queues are full and each wait for the next, or nothing.
 
@@ -145,11 +145,11 @@ def deadlocked_links(net: Network, state: RouterState) -> NDArray[np.int64]:
     return np.empty(0, np.int64)
 
 
-@njit(cache=True)
+@cached_njit
 def _wrap(index: int, size: int) -> int:
     return index - size if index >= size else index
 
 
-@njit(cache=True)
+@cached_njit
 def _side(offset: int) -> int:
     return 1 + (offset > 0) - (offset < 0)

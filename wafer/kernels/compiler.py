@@ -6,6 +6,8 @@ and the kernel runs on each of its groups in turn.
 """
 
 import hashlib
+import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -13,10 +15,12 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple, NewType, cast, get_type_hints
 
-from numba import cfunc, njit, types
+from numba import njit, types
 from numba.core import cgutils, event
+from numba.core.ccallback import CFunc
 from numba.core.typing.templates import signature
 
+from waferscale.wafer.jit_cache import with_disk_cache
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.simd import F32, I32, I64, SCALARS, F, builder, register
 from waferscale.wafer.kernels.views import DTYPES, Local, Slab, view_type, word
@@ -42,22 +46,27 @@ def helper(function: F) -> F:
 
 
 @cache
-def _digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+def _sources(path: Path) -> frozenset[Path]:
+    """Find a file of kernels and those that it imports, directly or not."""
+    names = re.findall(r"^from waferscale\.wafer\.kernels\.([\w.]+) import", path.read_text(encoding="utf-8"), re.M)
+    here = Path(__file__).parent
+    return frozenset({path, here / "__init__.py"}).union(*(_sources(here / f"{name}.py") for name in names))
+
+
+@cache
+def _digest(module: str) -> str:
+    sources = sorted(_sources(Path(str(sys.modules[module].__file__))))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources) + repr(DTYPES).encode()).hexdigest()[:10]
 
 
-def cached(decorator: Callable[..., Any], function: Any, name: str, names: dict[str, Any] | None = None) -> Any:
-    """Apply a Numba decorator, with a disk cache if any folder for one is writable.
+def versioned(function: Any, name: str, module: str, names: dict[str, Any] | None = None) -> Any:
+    """Copy a function, with some other globals, under the name that its cache on disk will have.
 
-    Numba notices a change only in the function's own file, so the cached name holds a digest of all the kernels.
+    Numba notices a change only in the function's own file, so the name holds a digest of all that `module` imports.
     """
     copy = FunctionType(function.__code__, function.__globals__ | (names or {}))
-    copy.__qualname__ = f"{name}_{_digest()}"
-    try:
-        return decorator(cache=True)(copy)
-    except RuntimeError:
-        return decorator(cache=False)(copy)
+    copy.__qualname__ = f"{name}_{_digest(module)}"
+    return copy
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]
@@ -100,7 +109,7 @@ def _words_of(hint: Any) -> int:
 
 class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
-        self.name = function.__name__
+        self.name, self._module = function.__name__, function.__module__
         self._body = helper(function)
         hints = {name: hint for name, hint in get_type_hints(function).items() if name != "return"}
         self._hints = list(hints.values())
@@ -121,12 +130,14 @@ class Kernel:
             raise TypeError(f"{self.name} takes {self.words} words, not {len(words)}")
         variant = tuple([int(words[offset]) for offset in self._deciding])
         if variant not in self._compiled:
-            self._compiled[variant] = cached(
-                lambda cache: cfunc(types.void(*[types.int64] * 4), cache=cache, error_model="numpy"),
-                _entry,
+            name, names = (
                 "_".join(map(str, [self.name, *variant])),
                 {"_body": self._body, "_decode": self._decoder(words)},
             )
+            entry = versioned(_entry, name, self._module, names)
+            compiled = CFunc(entry, ((types.int64,) * 4, types.void), locals={}, options={"error_model": "numpy"})
+            with_disk_cache(compiled, entry).compile()
+            self._compiled[variant] = compiled
         return int(self._compiled[variant].address)
 
     def _decoder(self, example: list[int]) -> Callable[[], None]:

@@ -6,14 +6,15 @@ This is the only parallel code, and as units are independent, results are the sa
 """
 
 import time
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
 from numba import get_num_threads, njit, prange
 
 from waferscale.wafer.ir.memory import Ints
-from waferscale.wafer.kernels.compiler import cached, helper
+from waferscale.wafer.jit_cache import with_disk_cache
+from waferscale.wafer.kernels.compiler import helper, versioned
 from waferscale.wafer.kernels.simd import I64, builder, primitive
 from waferscale.wafer.kernels.throttle import ThreadThrottle
 from waferscale.wafer.kernels.views import word
@@ -88,8 +89,11 @@ def _interpret(code: Ints, address: int, here: int, stop: int, turn: Ints, threa
 
 @cache
 def _interpreter() -> Any:
-    signature = "(int64[::1], int64, int64, int64, int64[::1], int64)"
-    return cached(partial(njit, signature, parallel=True, error_model="numpy"), _interpret, "interpret")
+    function = versioned(_interpret, "interpret", __name__)
+    dispatcher = with_disk_cache(njit(parallel=True, error_model="numpy")(function), function)
+    dispatcher.compile("(int64[::1], int64, int64, int64, int64[::1], int64)")
+    dispatcher.disable_compile()
+    return dispatcher
 
 
 def interpret(code: Ints, start: int, stop: int, turn: Ints) -> None:
