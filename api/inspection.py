@@ -23,6 +23,7 @@ class Inspection(Result):
     params: int
     active_params: int
     dtype: str
+    embedding_dtype: str
     weight_bytes: int
     """This counts quantisation scales, and a tied table once."""
     context: int
@@ -36,6 +37,8 @@ class Inspection(Result):
     """This is what the next token would add to one sequence; a full window adds nothing."""
     state_elements: int
     """This is the recurrent and convolution state of one sequence."""
+    state_bytes: int
+    """Of the whole batch."""
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
 
@@ -56,7 +59,8 @@ def inspect(
     spec = read_model(model, given).spec
     tokens, warnings = read_context(spec, given.value("context"))
     sequences, cache_type = given.value("batch"), read_kv_dtype(spec, given)
-    elements, element_bytes = sizes.kv_elements(spec, tokens), FORMATS[cache_type].bits // 8
+    element_bytes = FORMATS[cache_type].bits // 8
+    cached = sizes.kv_bytes(spec, tokens, element_bytes)
     return Inspection(
         model=spec.name,
         family=spec.family,
@@ -68,14 +72,16 @@ def inspect(
         params=sizes.params(spec),
         active_params=sizes.active_params(spec),
         dtype=spec.dtype,
+        embedding_dtype=spec.embedding_dtype,
         weight_bytes=sizes.weight_bytes(spec),
         context=tokens,
         batch=sequences,
         kv_dtype=cache_type,
-        kv_elements=elements,
-        kv_bytes=elements * element_bytes * sequences,
-        kv_bytes_per_token=(sizes.kv_elements(spec, tokens + 1) - elements) * element_bytes,
+        kv_elements=sizes.kv_elements(spec, tokens),
+        kv_bytes=cached * sequences,
+        kv_bytes_per_token=sizes.kv_bytes(spec, tokens + 1, element_bytes) - cached,
         state_elements=sizes.state_elements(spec),
+        state_bytes=sizes.state_bytes(spec, spec.ops[0].vector_format.bits // 8) * sequences,
         notes=spec.notes,
         warnings=warnings,
     )

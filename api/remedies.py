@@ -78,7 +78,7 @@ def _single_changes(request: Request, failure: "Failure | Shortage") -> Iterator
     for devices, change in _fewest_devices(request, {}):
         yield f"use {devices}", change
     yield from _larger_mesh(request)
-    bits = max(op.matrix_format.bits for op in request.spec.ops)
+    bits = max(op.matrix_format.bits for op in request.spec.ops if op.layer is not None)
     for dtype in ("fp16", "int8" if request.problem else "fp8", "int4"):
         if FORMATS[dtype].bits < bits and request.fits({"dtype": dtype}):
             yield f"store the weights as {dtype}", {"dtype": dtype}

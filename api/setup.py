@@ -134,7 +134,7 @@ def resolve(argument: ModelArgument | None, options: Mapping[str, Any], command:
 def read_model(argument: ModelArgument, options: Mapping[str, Any]) -> Model:
     source, overrides = argument if isinstance(argument, str | Mapping) else os.fspath(argument), options.get("set", ())
     return load_model(
-        source, overrides=[overrides] if isinstance(overrides, str) else overrides, dtype=options.get("dtype")
+        source, overrides=overrides, dtype=options.get("dtype"), embedding_dtype=options.get("embedding_dtype")
     )
 
 
@@ -148,8 +148,7 @@ def read_context(spec: ModelSpec, tokens: int | None) -> tuple[int, tuple[str, .
 
 
 def read_kv_dtype(spec: ModelSpec, options: Options) -> str:
-    """The default is the type of the norms' gains: fp32 beside fp32 weights, and otherwise 16 bits."""
-    return str(options.value("kv_dtype") or spec.ops[0].vector_format.name)
+    return str(options.value("kv_dtype") or spec.kv_dtype)
 
 
 def with_schedule(options: dict[str, Any]) -> dict[str, Any]:

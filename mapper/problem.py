@@ -8,7 +8,7 @@ from itertools import accumulate, chain
 from waferscale.common.errors import InputError
 from waferscale.models.graph import Graph, PartitionFunction, check_partition, operator_graph, reordered
 from waferscale.models.ops import Op
-from waferscale.models.sizes import kv_elements, state_elements, weight_bytes
+from waferscale.models.sizes import kv_bytes, state_bytes, weight_bytes
 from waferscale.models.spec import ModelSpec
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.memory import BITS
@@ -86,8 +86,8 @@ class MappingProblem:
     @property
     def cache_bytes(self) -> int:
         """The KV cache of the whole batch, with any recurrent state."""
-        kv, state = kv_elements(self.spec, self.context), state_elements(self.spec)
-        return self.batch * (kv * BITS[self.kv_dtype] + state * BITS[self.activation_dtype]) // 8
+        kv = kv_bytes(self.spec, self.context, BITS[self.kv_dtype] // 8)
+        return self.batch * (kv + state_bytes(self.spec, BITS[self.activation_dtype] // 8))
 
     @cached_property
     def needed_bytes(self) -> int:

@@ -12,10 +12,11 @@ from waferscale.common.files import PathLike, read_json, write_atomic
 from waferscale.common.flags import flag
 from waferscale.common.format import excerpt, plain_text
 from waferscale.common.tables import check_format, check_table, check_text
+from waferscale.mapper.migrations import from_format_1
 from waferscale.wafer.hardware.file import as_table, from_table
 from waferscale.wafer.hardware.spec import Hardware
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def load_mapping(source: PathLike | dict[str, Any], option_names: Collection[str
     where = plain_text(path)
     if "schema" in document or "model_type" in document:
         raise InputError(f"{where} is a result or a config, not a mapping. Write one with {flag('save_mapping')}.")
-    check_format(document, where, FORMAT)
+    version = check_format(document, where, FORMAT)
     check_table(document, where, required=("format", "model", "hardware", "options", "stages"))
     model = check_table(document["model"], f"{where}: model", required=("name", "config"), optional=("source",))
     for key, value in (("config", model["config"]), ("hardware", document["hardware"])):
@@ -53,6 +54,9 @@ def load_mapping(source: PathLike | dict[str, Any], option_names: Collection[str
     changes = options.get("set", [])
     if not isinstance(changes, dict) and not (isinstance(changes, list) and all(isinstance(c, str) for c in changes)):
         raise InputError(f'{where}: options: set must be a list such as ["num_hidden_layers=2"].')
+    if version == 1:
+        document = from_format_1(document)
+        model, options = document["model"], document["options"]
     return SavedMapping(
         where,
         plain_text(check_text(model["name"], f"{where}: the model's name")),

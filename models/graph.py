@@ -27,7 +27,7 @@ def operator_graph(spec: ModelSpec, context: int, batch: int, kv_bytes: int, act
     graph: Graph = nx.DiGraph()
     writers: dict[str, str] = {}
     for op in spec.ops:
-        held = batch * (op.kv_elements(context) * kv_bytes + op.state_elements() * activation_bytes)
+        held = batch * (op.kv_bytes(context, kv_bytes) + op.state_bytes(activation_bytes))
         macs = op.matmul_macs() + op.attention_macs() * op.attended(context) + 2 * op.state_elements()
         graph.add_node(op.name, kind=op.kind, layer=op.layer, sram_bytes=op.weight_bytes + held, macs=macs)
         for each in map(spec.activations.__getitem__, op.inputs()):

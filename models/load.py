@@ -16,6 +16,7 @@ from waferscale.common.names import find, suggest
 from waferscale.models.catalog import CATALOG, TOY, builtin_names
 from waferscale.models.families import read_spec, text_config
 from waferscale.models.overrides import Overrides, apply_overrides, check_overrides, parse_overrides
+from waferscale.models.quantization.storage import with_storage
 from waferscale.models.spec import ModelSpec
 from waferscale.models.synthetic import proportions, synthetic_config
 
@@ -43,16 +44,23 @@ class _Found:
     synthetic: bool = False
 
 
-def load_model(model: str | Path | Mapping[str, Any], *, overrides: Overrides = (), dtype: str | None = None) -> Model:
+def load_model(
+    model: str | Path | Mapping[str, Any],
+    *,
+    overrides: Overrides = (),
+    dtype: str | None = None,
+    embedding_dtype: str | None = None,
+) -> Model:
     """Read a built-in name, a name such as `dense-40b`, a config file, a folder, a Hugging Face id or a config.
 
-    `overrides` are `KEY=VALUE` changes to the config. `dtype` replaces the type of every matrix.
+    `overrides` are `KEY=VALUE` changes to the config. `dtype` replaces the type of the layers' matrices, and
+    `embedding_dtype` that of the embedding and the LM head.
     """
     settings = parse_overrides(overrides)
     source = _resolve(model)
     values = apply_overrides(source.config, settings)
     config = text_config(values)
-    spec = read_spec(config, plain_text(source.name), dtype)
+    spec = with_storage(read_spec(config, plain_text(source.name), dtype), config, dtype, embedding_dtype)
     notes = [proportions(values)] if source.synthetic else []
     notes += check_overrides(settings, source.config, config.asked)
     return Model(replace(spec, notes=(*notes, *spec.notes)), values, source.folder, source.repo)

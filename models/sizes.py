@@ -29,5 +29,15 @@ def state_elements(spec: ModelSpec) -> int:
     return sum(op.state_elements() for op in spec.ops)
 
 
+def kv_bytes(spec: ModelSpec, context: int, element_bytes: int) -> int:
+    """Count the bytes of one sequence's KV cache, with any scales, in a type of `element_bytes`."""
+    return sum(op.kv_bytes(context, element_bytes) for op in spec.ops)
+
+
+def state_bytes(spec: ModelSpec, element_bytes: int) -> int:
+    """Count the bytes of one sequence's state, in its declared type or else in one of `element_bytes`."""
+    return sum(op.state_bytes(element_bytes) for op in spec.ops)
+
+
 def _owners(spec: ModelSpec) -> list[Op]:
     return [op for op in spec.ops if op.owner == op.name]

@@ -23,6 +23,16 @@ class ModelSpec:
     eos_ids: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
     """What a report should tell the user, such as the proportions of a model that does not exist yet."""
+    declared_kv_dtype: str | None = None
+
+    @property
+    def kv_dtype(self) -> str:
+        """The KV cache's default type: the checkpoint's own, else fp32 beside fp32 weights, else 16 bits."""
+        return self.declared_kv_dtype or self.ops[0].vector_format.name
+
+    @property
+    def embedding_dtype(self) -> str:
+        return self.ops[0].matrix_format.name
 
     @cached_property
     def activations(self) -> dict[str, Activation]:

@@ -23,13 +23,14 @@ def render_inspection(result: Inspection) -> str:
     ]
     if result.active_params < result.params:
         rows.append(("Active", f"{result.active_params:,} ({format_count(result.active_params)}) for each token"))
+    tables = "" if result.embedding_dtype == result.dtype else f", with the embedding in {result.embedding_dtype}"
     rows += [
-        ("Weights", f"{size(result.weight_bytes)} in {result.dtype}"),
+        ("Weights", f"{size(result.weight_bytes)} in {result.dtype}{tables}"),
         ("KV cache", f"{size(result.kv_bytes)} in {result.kv_dtype}, for {sequences} of {result.context:,} tokens"),
         ("", f"{result.kv_bytes_per_token:,} B for each further token of a sequence"),
     ]
     if result.state_elements:
-        rows.append(("State", f"{result.state_elements:,} elements a sequence, at any length"))
+        rows.append(("State", f"{size(result.state_bytes)}, for {sequences} of any length"))
     rows.append(("Can be", "mapped and executed" if result.executable else "mapped, but not executed"))
     return plain_text("\n".join([f"{result.model} ({result.family})", _columns(rows), *result.notes]))
 

@@ -18,7 +18,6 @@ from waferscale.models.checkpoint.reader import open_checkpoint
 from waferscale.models.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from waferscale.models.load import Model
 from waferscale.models.ops import Embed
-from waferscale.models.quantization.formats import FORMATS
 from waferscale.models.spec import Weights
 from waferscale.runtime.decoder import Decoded, Decoder
 from waferscale.runtime.generation import (
@@ -36,6 +35,7 @@ from waferscale.runtime.generation import (
 from waferscale.runtime.host import Host, check_memory
 from waferscale.runtime.prompts import Prompt, encode
 from waferscale.wafer import executor
+from waferscale.wafer.ir.memory import BITS
 
 _TOP_LOGITS = 8
 
@@ -130,7 +130,7 @@ def check_executable(problem: MappingProblem) -> None:
             " ".join([f"This {spec.family} model can be mapped but not executed: use `waferscale map`.", *spec.notes])
         )
     for stored in {op.matrix_format for op in spec.ops}:
-        if stored.name not in FORMATS or stored.zero_bits or stored.block > 1:
+        if stored.name not in BITS or stored.zero_bits or stored.block > 1:
             raise InputError(
                 f"Weights in {spec.dtype} can be mapped but not executed. Choose a type with {flag('dtype')}."
             )

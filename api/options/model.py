@@ -20,11 +20,12 @@ _model = partial(Option, commands=("inspect", *MAPPING, *PLANNING), saved=True)
 
 ROWS = (
     _model("set", "KEY=VALUE", "Change a field of the config; repeatable.", multiple=True),
-    _model("dtype", "TYPE", "Weights: fp32, fp16, bf16, fp8, int8, int4 or mxfp4. Default: the config's."),
+    _model("dtype", "TYPE", "Weights: fp32, fp16, bf16, fp8, int8, int4, mxfp4 or nvfp4. Default: the checkpoint's."),
+    _model("embedding_dtype", "TYPE", "The embedding and the LM head. Default: 16 bits when --dtype is narrower."),
     _model(
         "kv_dtype",
         "TYPE",
-        "KV cache: fp32, fp16, bf16 or fp8. Default: 16 bits, or fp32 with fp32 weights.",
+        "KV cache: fp32, fp16, bf16 or fp8. Default: the checkpoint's, else 16 bits, or fp32 with fp32 weights.",
         partial(_dtype, ("fp32", "fp16", "bf16", "fp8")),
     ),
     _model(

@@ -2,6 +2,7 @@
 
 from waferscale.models.families.blocks import Stack
 from waferscale.models.ops import Mixer, Tensor
+from waferscale.models.ops.base import scaled_fp8_bytes
 
 
 def latent_attention(m: Stack, attended: int | None = None) -> None:
@@ -20,6 +21,7 @@ def latent_attention(m: Stack, attended: int | None = None) -> None:
         outward=Tensor("o_proj", (m.hidden, heads * value)),
         extras=vectors(q_gain=q_rank, kv_gain=latent, biases=biases),
         cache_features=latent + turned,
+        fp8_token_bytes=scaled_fp8_bytes(latent) + 2 * turned if attended else 0,
         heads=heads,
         value_features=latent,
         most_attended=attended,
@@ -37,6 +39,7 @@ def indexer(m: Stack) -> None:
         between=matrices(m.config.size("q_lora_rank"), wq_b=heads * head_dim),
         extras=vectors(k_gain=head_dim, k_bias=head_dim),
         cache_features=head_dim,
+        fp8_token_bytes=scaled_fp8_bytes(head_dim),
         heads=heads,
     )
 

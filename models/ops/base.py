@@ -44,6 +44,11 @@ class Tensor:
         )
 
 
+def scaled_fp8_bytes(features: int) -> int:
+    """Count the bytes of a cached vector in fp8 with a 32-bit scale for every 128 features, as DeepSeek keeps it."""
+    return features + 4 * -(-features // 128)
+
+
 @dataclass(frozen=True)
 class Activation:
     """A named value that operators pass on, of `width` elements a token. The residual stream is `x`."""
@@ -72,6 +77,8 @@ class Op:
     """These tensors, by role, have a storage type of their own."""
     extras: tuple[Tensor, ...] = ()
     """These parameters cost SRAM but next to no time. An operator that has any cannot be executed."""
+    state_bits: int | None = None
+    """The width that the checkpoint declares for its recurrent state, if it declares one."""
 
     approximate: ClassVar[bool] = False
     """It has exact sizes, but only approximate timing, and cannot be executed."""
@@ -128,6 +135,19 @@ class Op:
     def state_elements(self) -> int:
         """Count the recurrent and convolution state of one sequence, whatever its length."""
         return 0
+
+    def conv_state_elements(self) -> int:
+        """Count the part of `state_elements` that is a convolution's latest inputs."""
+        return 0
+
+    def kv_bytes(self, context: int, element_bytes: int) -> int:
+        """Count the bytes of one sequence's KV cache, with any scales, in a type of `element_bytes`."""
+        return self.kv_elements(context) * element_bytes
+
+    def state_bytes(self, element_bytes: int) -> int:
+        """Count the bytes of one sequence's state. A declared width of the recurrent part beats `element_bytes`."""
+        conv, recurrent_bytes = self.conv_state_elements(), self.state_bits // 8 if self.state_bits else element_bytes
+        return conv * element_bytes + (self.state_elements() - conv) * recurrent_bytes
 
     def attended(self, context: int) -> int:
         """Count the cached tokens that one query reads."""

@@ -20,6 +20,8 @@ class Mixer(Op):
     outward: Tensor | None = None
     cache_features: int = 0
     """Elements cached for each token, shared by all heads."""
+    fp8_token_bytes: int = 0
+    """The bytes cached for each token in fp8, where they are more than one an element."""
     heads: int = 0
     """Queries that score the cache."""
     value_features: int = 0
@@ -42,6 +44,14 @@ class Mixer(Op):
 
     def state_elements(self) -> int:
         return self.recurrent_elements + self.conv_elements
+
+    def conv_state_elements(self) -> int:
+        return self.conv_elements
+
+    def kv_bytes(self, context: int, element_bytes: int) -> int:
+        if element_bytes == 1 and self.fp8_token_bytes:
+            return self.fp8_token_bytes * context
+        return super().kv_bytes(context, element_bytes)
 
     def attended(self, context: int) -> int:
         return min(context, self.most_attended or context)

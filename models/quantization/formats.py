@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from waferscale.common.errors import InputError
+from waferscale.common.flags import flag
 from waferscale.common.format import excerpt
 from waferscale.common.names import choose
 from waferscale.models.config import Config
@@ -19,11 +20,12 @@ FORMATS: dict[str, WeightFormat] = {
         WeightFormat("int8", 8, scale_bits=16),
         WeightFormat("int4", 4, scale_bits=16, group=128),
         WeightFormat("mxfp4", 4, scale_bits=8, group=32),
+        WeightFormat("nvfp4", 4, scale_bits=8, group=16),
     )
 }
 
 _TORCH_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_NVFP4 = WeightFormat("nvfp4", 4, scale_bits=8, group=16)
+_NVFP4 = FORMATS["nvfp4"]
 _MODELOPT = {
     "FP8": FORMATS["fp8"],
     "FP8_PER_CHANNEL_PER_TOKEN": WeightFormat("fp8", 8, scale_bits=32),
@@ -43,9 +45,9 @@ class Quantization:
     head: bool
 
 
-def choose_format(name: str) -> WeightFormat:
+def choose_format(name: str, option: str = "dtype") -> WeightFormat:
     """The format that `--dtype` names. Torch's spellings, such as `bfloat16`, work too."""
-    return FORMATS[choose(_TORCH_NAMES.get(str(name).strip().lower(), name), FORMATS, "--dtype")]
+    return FORMATS[choose(_TORCH_NAMES.get(str(name).strip().lower(), name), FORMATS, flag(option))]
 
 
 def half_format(config: Config) -> WeightFormat:

@@ -33,6 +33,7 @@ def left_at_16_bits(spec):
         ("int8", 400 + 2 * (200 + 2)),
         ("int4", 400 // 2 + 2 * (200 + 2 * 2)),
         ("mxfp4", 400 // 2 + (200 + 2 * 7)),
+        ("nvfp4", 400 // 2 + (200 + 2 * 13)),
     ],
 )
 def test_bytes_of_a_200_by_2_matrix_and_its_transpose(name, size):
@@ -51,10 +52,16 @@ def test_bytes_of_a_200_by_2_matrix_and_its_transpose(name, size):
         ("gpt-oss-20b", "int8", "int8", "bf16"),
     ],
 )
-def test_dtype_covers_every_matrix(name, dtype, matrices, vectors):
+def test_dtype_covers_the_layers_and_leaves_the_tables_at_16_bits(name, dtype, matrices, vectors):
     spec = load_model(name, dtype=dtype).spec
-    assert {(op.matrix_format.name, op.vector_format.name) for op in spec.ops} == {(matrices, vectors)}
-    assert spec.dtype == matrices
+    found = {(op.layer is None, op.matrix_format.name, op.vector_format.name) for op in spec.ops if op.matrices()}
+    assert found == {(False, matrices, vectors), (True, vectors, vectors)}
+    assert (spec.dtype, spec.embedding_dtype) == (matrices, vectors)
+
+
+def test_embedding_dtype_covers_both_tables_and_the_head():
+    spec = load_model("gpt2", embedding_dtype="int8").spec
+    assert {op.name for op in spec.ops if op.matrix_format.name == "int8"} == {"embed", "positions", "head"}
 
 
 @pytest.mark.parametrize(
