@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from waferscale.api.deployments import command_words, hardware_list, map_options, options_by_hardware, read_deployment
@@ -100,9 +101,8 @@ def _serve(deployment: Deployment, copies: int, min_speed: float | None = None) 
 
 def _plan(deployment: Deployment, replicas: Replicas, target: Target | None) -> Plan:
     estimate, workload, spec = replicas.estimate, replicas.estimate.workload, deployment.spec
-    capacity = deployment.platform.capacity(
-        workload, estimate.devices, max(spec.max_context or MAX_CONTEXT, workload.context)
-    )
+    room = estimate.room or partial(deployment.platform.capacity, workload, estimate.devices)
+    capacity = room(max(spec.max_context or MAX_CONTEXT, workload.context))
     total, costs = total_and_bill(deployment, replicas, deployment.workload.users)
     copy: dict[str, Any] = {"wafers": estimate.devices, "context": workload.context, "batch": workload.users}
     map_command = None

@@ -55,9 +55,8 @@ class OnGpus:
         return sorted(count for count in counts if fewest <= count <= most and count % group == 0)
 
     def _plan(self, workload: Workload, devices: int | None) -> GpuPlan:
-        return plan_gpu(
-            self.spec, self.gpu, **vars(workload), devices=devices, tensor=self.tensor, kv_dtype=self.kv_dtype
-        )
+        load = {key: value for key, value in vars(workload).items() if key != "prefix_len"}
+        return plan_gpu(self.spec, self.gpu, **load, devices=devices, tensor=self.tensor, kv_dtype=self.kv_dtype)
 
 
 def _shortage(plan: GpuPlan) -> Shortage:

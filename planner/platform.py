@@ -18,6 +18,8 @@ class Workload:
     output_len: int
     context: int
     """The KV cache holds this many tokens for each user: at least the prompt and the output."""
+    prefix_len: int = 0
+    """This many tokens of each prompt are in the KV cache already. They are attended to, but not computed again."""
 
     @property
     def mean_context(self) -> int:
@@ -67,6 +69,8 @@ class ServingEstimate:
     notes: tuple[str, ...] = ()
     verify_s: Callable[[int], float] = field(repr=False, compare=False)
     """The time of a step that scores this many tokens for each user."""
+    room: Callable[[int], Capacity] | None = field(default=None, repr=False, compare=False)
+    """Finds what this very layout holds, up to a longest context, if that differs from what its devices could."""
 
     @property
     def paid_devices(self) -> int:

@@ -48,6 +48,7 @@ class Speculating:
             # The two read a prompt side by side.
             prompt_s=max(large.speed.prompt_s, small.speed.prompt_s),
             blocking_s=max(large.speed.blocking_s, small.speed.blocking_s),
+            idle_s=0.0,
             tokens_per_step=tokens_per_round(self.length, self.acceptance),
         )
         known = {
