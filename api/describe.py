@@ -54,8 +54,13 @@ def _slice(load: Load, region: Region, row: int, column: int) -> str:
         for name, sharding in load.parts
         if all(ranges := [held(sharding), *inputs])
     ]
+    return prefix_of(load) + ", ".join(parts) if parts else "padding"
+
+
+def prefix_of(load: Load) -> str:
+    """Give the words that come before a tile's slices."""
     experts = f"experts {load.experts.start}:{load.experts.stop} of " if load.experts else ""
-    return experts + ", ".join(parts) if parts else "padding"
+    return f"at most {load.across.size} values of {experts}" if load.across else experts
 
 
 def index_runs(indices: Ints) -> str:

@@ -5,7 +5,18 @@ from dataclasses import replace
 
 from waferscale.mapper.lowering.builder import Builder
 from waferscale.models.ops import Attention
-from waferscale.wafer.ir.memory import Buffer, Heads, Ints, Sharding, Size, cdiv, fewest_cores, least, most
+from waferscale.wafer.ir.memory import (
+    Buffer,
+    Heads,
+    Ints,
+    SequenceSharding,
+    Sharding,
+    Size,
+    cdiv,
+    fewest_cores,
+    least,
+    most,
+)
 from waferscale.wafer.ir.operations import ApplyRope, KVUpdate, Linear, Moments, Normalise, Scores, Softmax, Values
 from waferscale.wafer.ir.program import Group
 from waferscale.wafer.ir.steps import KVScatter
@@ -36,19 +47,22 @@ def attend(b: Builder, op: Attention) -> tuple[Buffer, Sharding]:
 
     capacity = cache_slots(op, b.problem.context, b.rows)
     features = keys.halves * keys.size_of_half
-    cache = b.keep("cache", "cache", b.problem.kv_dtype, (b.problem.batch, capacity, 2, keys.per_core, features))
+    owners = SequenceSharding(run.cores * run.runs // keys.copies, keys.copies)
+    cache = b.keep(
+        "cache", "cache", b.problem.kv_dtype, (cdiv(b.problem.batch, keys.copies), capacity, 2, keys.per_core, features)
+    )
     offset = fresh.width - 2 * keys.size
     if b.shards_tokens:
         scattered = b.rows_of("scattered", cdiv(b.work.tokens, b.rows), 2 * keys.size)
         b.emit(KVScatter, source=fresh, offset=offset, target=scattered)
-        b.compute(KVUpdate(scattered, 0, cache, scattered=True))
+        b.compute(KVUpdate(scattered, 0, cache, scattered=True, owners=owners))
     else:
-        b.compute(KVUpdate(fresh, offset, cache, scattered=False))
+        b.compute(KVUpdate(fresh, offset, cache, scattered=False, owners=owners))
 
     members, slots = len(queries.chosen), least(capacity, cdiv(b.work.span, b.rows))
     heads = keys.per_core * members
     scores = b.vector("scores", heads * slots, run)
-    b.matmul(Scores(fresh, cache, scores, members, slots), run, queries.size, run.runs)
+    b.matmul(Scores(fresh, cache, scores, members, slots, owners), run, queries.size, run.runs)
     peak, total = (b.vector(name, heads, run, "fp32") for name in ("peak", "total"))
     sinks = b.values([("sinks", replace(queries, features=1, halves=0))]) if op.sinks else None
     softmax = Softmax("max", scores, peak, total, slots, capacity, op.scale, op.window, sinks)
@@ -60,21 +74,28 @@ def attend(b: Builder, op: Attention) -> tuple[Buffer, Sharding]:
         b.compute(replace(softmax, part="divide"))
     b.copy_out(scores, run)
     mixed = b.vector("mixed", queries.size, b.along("y"))
-    b.matmul(Values(scores, cache, mixed, members, slots), b.along("y"), scores.width, run.runs)
+    b.matmul(Values(scores, cache, mixed, members, slots, owners), b.along("y"), scores.width, run.runs)
     b.copy_out(mixed, b.along("y"))
     return mixed, queries
 
 
 def _shard_heads(b: Builder, op: Attention) -> tuple[Heads, Group]:
-    """Give each KV head as many columns as help, or each column as few heads as it can have."""
+    """Give each KV head as many columns as help, or each column as few heads as it can have.
+
+    Columns beyond those would hold only padding. They repeat the heads instead, each time for other sequences of the
+    batch, which divides the KV cache among them. The output projection's sum takes in zeros from all but the owner.
+    """
     heads, halves = b.shard.outer, 2 if op.rope else 1
     half = cdiv(op.head_dim, halves)
     per_core = cdiv(len(heads), b.columns)
     runs = cdiv(len(heads), per_core)
     size = cdiv(half, most(b.columns // runs, 1))
     columns = cdiv(half, size)
-    sharding = Heads(heads, op.heads // op.kv_heads, b.shard.inner, op.head_dim, halves, per_core, columns, size)
-    return sharding, Group("x", columns, runs)
+    copies = least(b.columns // (runs * columns), b.problem.batch)
+    sharding = Heads(
+        heads, op.heads // op.kv_heads, b.shard.inner, op.head_dim, halves, per_core, columns, size, copies=copies
+    )
+    return sharding, Group("x", columns, runs * copies)
 
 
 def _project(b: Builder, op: Attention, queries: Heads, keys: Heads, run: Group) -> Buffer:
@@ -82,7 +103,7 @@ def _project(b: Builder, op: Attention, queries: Heads, keys: Heads, run: Group)
     # Where V is made from K's projection, that tile is stored twice.
     parts = [("q", queries), *[("gate", queries)] * op.gated, ("k", keys), ("v" if op.value_projection else "k", keys)]
     weights = b.matrix(parts, b.hidden)
-    bias = b.values([(f"{role}_bias", sharding) for role, sharding in parts]) if op.qkv_bias else None
+    bias = b.bias([(f"{role}_bias", sharding) for role, sharding in parts]) if op.qkv_bias else None
     fresh = b.vector("qkv", weights.outputs, b.along("y"))
     b.matmul(Linear(b.activation(op.reads), weights, bias, fresh, "y"), b.along("y"), weights.inputs)
     with b.on_roots(b.along("y")):
@@ -102,7 +123,17 @@ def _normalise_and_rotate(b: Builder, op: Attention, fresh: Buffer, queries: Hea
         moments = Moments(fresh, b.vector("moments", heads, b.along("y"), "fp32"), heads, one_head.size, centred=False)
         b.compute(moments)
         b.allreduce(moments.target, run if each else b.along("x"))
-        b.compute(Normalise(moments, gain, None, fresh, op.head_dim, op.qk_norm_eps, split=query_heads))
+        b.compute(
+            Normalise(
+                moments,
+                gain,
+                None,
+                fresh,
+                op.head_dim if each else op.head_dim * keys.copies,
+                op.qk_norm_eps,
+                split=query_heads,
+            )
+        )
     if op.rope:
         pairs = replace(one_head, features=cdiv(op.head_dim, 2), halves=1)
         b.compute(ApplyRope(fresh, b.constant("rope", op.rope.frequencies, pairs), heads, op.rope.scale))

@@ -117,9 +117,18 @@ class Builder:
         """One tile for the operator's matrices named in `parts`, which shard their input."""
         return self._tile(parts, inputs, experts)
 
-    def values(self, parts: Sequence[tuple[str, Sharding]], experts: range | None = None) -> Tile:
+    def values(self, parts: Sequence[tuple[str, Sharding]]) -> Tile:
         """One tile for the operator's vectors named in `parts`."""
-        return self._tile(parts, None, experts)
+        return self._tile(parts, None, None)
+
+    def bias(self, parts: Sequence[tuple[str, Sharding]], experts: range | None = None) -> Tile:
+        """A matmul's biases, stored once: each core along the reduction adds a few of them to its partial sums."""
+        op, axis = self.shard.op, self.along("y" if parts[0][1].axis == "x" else "x")
+        total, stored = len(experts or [0]) * sum(sharding.size for _, sharding in parts), op.format_of(parts[0][0])
+        across = Even(axis.axis, 0, total, cdiv(total, axis.cores))
+        tile = Tile(self.keep("+".join(role for role, _ in parts), "weights", stored.name, (1, 1, across.size)))
+        self.loads.append(Load(tile, self._named(parts, experts), None, experts, across=across))
+        return tile
 
     def store(self, tensor: Tensor) -> None:
         """Give a home to parameters that no step reads."""
@@ -210,8 +219,9 @@ class Builder:
             dtype = f"{bits}-bit scale and zero" if stored.zero_bits else _SCALE_TYPES[bits]
             shape = copies, cdiv(outputs, stored.block), cdiv(width, group)
             tile = Tile(tile.values, self.keep(f"{name}.scales", "weights", dtype, shape, bits), group)
-        prefix = op.owner + (".{}" if experts else "")
-        self.loads.append(
-            Load(tile, tuple((f"{prefix}.{role}", sharding) for role, sharding in parts), inputs, experts)
-        )
+        self.loads.append(Load(tile, self._named(parts, experts), inputs, experts))
         return tile
+
+    def _named(self, parts: Sequence[tuple[str, Sharding]], experts: range | None) -> tuple[tuple[str, Sharding], ...]:
+        prefix = f"{self.shard.op.owner}.{{}}" if experts else self.shard.op.owner
+        return tuple((f"{prefix}.{role}", sharding) for role, sharding in parts)

@@ -88,7 +88,7 @@ def _mixer(b: Builder, op: Mixer) -> None:
 
 
 def _project_out(b: Builder, op: Op, source: Buffer, weights: Tile, bias_role: str | None) -> None:
-    bias = b.values([(bias_role, b.hidden)]) if bias_role and b.shard.first else None
+    bias = b.bias([(bias_role, b.hidden)]) if bias_role and b.shard.first else None
     with _result(b, op) as output:
         b.matmul(Linear(source, weights, bias, output, "x"), b.along("x"), weights.inputs)
 
@@ -97,7 +97,7 @@ def _up_and_gate(b: Builder, op: MLP, experts: range | None) -> tuple[Sharding, 
     inner = b.over_columns(b.shard.inner)
     roles = ("up", "gate")[: 1 + op.gated]
     weights = b.matrix([(role, inner) for role in roles], b.hidden, experts)
-    return inner, weights, b.values([(f"{role}_bias", inner) for role in roles], experts) if op.bias else None
+    return inner, weights, b.bias([(f"{role}_bias", inner) for role in roles], experts) if op.bias else None
 
 
 def _activate(b: Builder, op: MLP, wide: Buffer, **when: Any) -> None:
@@ -130,7 +130,7 @@ def _choose(b: Builder, op: Router | LMHead, weights: Tile, bias: Tile | None, p
 def _router(b: Builder, op: Router) -> None:
     experts = b.over_columns(range(op.experts))
     weights = b.matrix([("weight", experts)], b.hidden)
-    bias = b.values([("bias", experts)]) if op.bias else None
+    bias = b.bias([("bias", experts)]) if op.bias else None
     b.compute(Gate(_choose(b, op, weights, bias, range(op.experts), op.chosen)))
 
 
@@ -144,7 +144,7 @@ def _experts(b: Builder, op: Experts) -> None:
     b.reduce(wide, b.along("y"), routing=routing, per_hit=True)
     _activate(b, op, wide, routing=routing, per_hit=True)
     down = b.matrix([("down", b.hidden)], inner, held)
-    down_bias = b.values([("down_bias", b.hidden)], held) if op.bias and b.shard.inner.start == 0 else None
+    down_bias = b.bias([("down_bias", b.hidden)], held) if op.bias and b.shard.inner.start == 0 else None
     with _result(b, op, routing=routing) as output:
         b.compute(ExpertDown(wide, down, down_bias, output, "x", routing), routing=routing, per_hit=True)
         b.reduce(output, b.along("x"), routing=routing)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from waferscale.api.describe import contents, index_runs
+from waferscale.api.describe import contents, index_runs, prefix_of
 from waferscale.wafer.ir.memory import Axis, Buffer, Even, Load, Sharding
 from waferscale.wafer.ir.program import Program, Region
 
@@ -63,9 +63,8 @@ def memory_maps(program: Program) -> MemoryMaps:
         return numbers[spec, cores]
 
     def shards(load: Load, region: Region) -> Shards:
-        prefix = f"experts {load.experts.start}:{load.experts.stop} of " if load.experts else ""
         parts = tuple((name.rsplit(".", 1)[-1], number(sharding, region)) for name, sharding in load.parts)
-        return Shards(prefix, parts, number(load.inputs, region) if load.inputs else None)
+        return Shards(prefix_of(load), parts, number(load.inputs, region) if load.inputs else None)
 
     def holds(buffer: Buffer, region: Region) -> str | int | Shards:
         if buffer in loads:

@@ -13,7 +13,6 @@ from waferscale.wafer.ir.steps import Compute
 
 FLOATS = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp8": ml_dtypes.float8_e4m3fn}
 FIRST_ROW = (np.arange(ROWS) == 0)[:, None, None, None]
-FIRST_COLUMN = (np.arange(COLUMNS) == 0)[None, :, None, None]
 
 
 def stored(values, dtype):
@@ -47,16 +46,25 @@ def test_values_out_of_range(dtype, expected):
     np.testing.assert_array_equal(stored([1e6, -1e6, np.inf, 2.5, -1.5, np.nan], dtype)[: len(expected)], expected)
 
 
+def sharded_bias(bench, experts, outputs, axis):
+    """Two biases a core, and [rows, columns, experts, outputs] of what each core adds."""
+    buffer, values = bench.random(1, 1, 2)
+    added = np.zeros((ROWS, COLUMNS, 2 * max(ROWS, COLUMNS) + experts * outputs))
+    for row, column in np.ndindex(ROWS, COLUMNS):
+        start = 2 * (row if axis == "y" else column)
+        added[row, column, start : start + 2] = values[row, column, 0, 0]
+    return buffer, added[..., : experts * outputs].reshape(ROWS, COLUMNS, experts, outputs)
+
+
 @pytest.mark.parametrize(("tokens", "outputs", "axis"), [(1, 4, "y"), (2, 1, "x"), (7, 6, "y"), (5, 9, "x")])
 def test_linear(tokens, outputs, axis):
     bench = Bench()
     source, x = bench.random(tokens, 8)
     weights, w = bench.random(1, outputs, 5)
-    bias, b = bench.random(1, outputs, 1)
+    bias, b = sharded_bias(bench, 1, outputs, axis)
     target = bench.buffer(tokens, outputs)
     bench.run(op.Linear(source, Tile(weights), Tile(bias), target, axis))
-    first = FIRST_ROW if axis == "y" else FIRST_COLUMN
-    close(bench[target], np.einsum("rcti,rcoi->rcto", x[..., :5], w[:, :, 0]) + first * b[..., 0])
+    close(bench[target], np.einsum("rcti,rcoi->rcto", x[..., :5], w[:, :, 0]) + b)
 
 
 def test_linear_with_scales_and_16_bit_sums():
@@ -94,7 +102,7 @@ def test_experts_run_on_their_hits():
     bench = Bench()
     routing, gates = routed(bench, [[4, 2], [0, 7], [5, 3]])
     source, x = bench.random(3, 4)
-    (up, u), (down, d), (bias, b) = bench.random(3, 5, 4), bench.random(3, 6, 5), bench.random(3, 6, 1)
+    (up, u), (down, d), (bias, b) = bench.random(3, 5, 4), bench.random(3, 6, 5), sharded_bias(bench, 3, 6, "x")
     hidden, target = bench.buffer(6, 5, values=-1), bench.buffer(3, 6)
     operations = (
         op.ExpertUp(source, Tile(up), None, hidden, "y", routing),
@@ -105,7 +113,7 @@ def test_experts_run_on_their_hits():
     expected = np.zeros((ROWS, COLUMNS, 3, 6))
     for token, rank, expert in [(0, 0, 2), (0, 1, 0), (2, 1, 1)]:
         h = np.maximum(np.einsum("rcoi,rci->rco", u[:, :, expert], x[:, :, token]), 0)
-        y = np.einsum("rcoi,rci->rco", d[:, :, expert], h) + FIRST_COLUMN[..., 0] * b[:, :, expert, :, 0]
+        y = np.einsum("rcoi,rci->rco", d[:, :, expert], h) + b[:, :, expert]
         expected[:, :, token] += gates[token, rank] * y
     close(bench[target], expected, 1e-5)
     assert outcome.trace == {"moe": 3}

@@ -8,9 +8,9 @@ from waferscale.wafer.ir import operations as op
 from waferscale.wafer.ir.memory import Buffer, Tile, cdiv
 from waferscale.wafer.ir.program import Region
 from waferscale.wafer.kernels import attention, elementwise, matmul, selection
-from waferscale.wafer.kernels.attention import Cache, TokenBlocks, Tokens
+from waferscale.wafer.kernels.attention import Cache, Owners, TokenBlocks, Tokens
 from waferscale.wafer.kernels.compiler import Kernel
-from waferscale.wafer.kernels.matmul import Blocks
+from waferscale.wafer.kernels.matmul import Bias, Blocks
 from waferscale.wafer.kernels.selection import Choice
 
 Call: TypeAlias = tuple[Kernel, int, tuple[Argument, ...]]
@@ -36,7 +36,7 @@ def matmul_call(o: op.Matmul, tokens: Tokens, rows: int, blocks: Blocks) -> Call
         cost = rows * o.weights.outputs * o.weights.inputs
         return matmul.linear, cost, (rows, source, source.width, *_weights(o), target, blocks)
     _, slots, _, heads, features = o.cache.shape
-    operands = source, source.width, o.cache, Cache(slots, heads, features), target, target.width
+    operands = source, source.width, o.cache, Cache(slots, heads, features), Owners(*o.owners), target, target.width
     cost = rows * heads * o.members * features * o.slots
     return attention.attend, cost, (rows, tokens, *operands, o.members, o.slots, isinstance(o, op.Values), blocks)
 
@@ -78,7 +78,11 @@ def call_of(o: op.Operation, region: Region, tokens: Tokens) -> Call:
                 raise ValueError(f"{o.source.name} has too few token slots for the pass")
             new = o.source, o.source.width, o.offset
             cost = 4 * tokens.total
-            return attention.append, cost, (tokens, region.rows, *new, o.cache, o.cache.shape[1], o.scattered)
+            return (
+                attention.append,
+                cost,
+                (tokens, region.rows, *new, o.cache, o.cache.shape[1], Owners(*o.owners), o.scattered),
+            )
         case op.Softmax():
             return _softmax(o, region, tokens)
         case op.TopK():
@@ -101,7 +105,8 @@ def _softmax(o: op.Softmax, region: Region, tokens: Tokens) -> Call:
 
 
 def _weights(o: op.Linear) -> tuple[Argument, ...]:
-    return o.weights.values, o.weights.scales, matrix_of(o.weights), _vector(o.bias), o.axis == "y"
+    bias = Bias(o.bias.inputs if o.bias else 0, o.axis == "y")
+    return o.weights.values, o.weights.scales, matrix_of(o.weights), _vector(o.bias), bias
 
 
 def _moments(o: op.Moments) -> tuple[Argument, ...]:

@@ -75,7 +75,8 @@ class Encoded:
             if not operation.in_bounds():
                 raise ValueError(f"the operands of {type(operation).__name__} in {step.origin.name} do not agree")
             if isinstance(operation, KVUpdate | Scores):
-                self.sequences = min(operation.cache.shape[0], self.sequences or operation.cache.shape[0])
+                held = operation.cache.shape[0] * operation.owners.groups
+                self.sequences = min(held, self.sequences or held)
         match step:
             case Compute():
                 self._compute(step.stage, call_of(step.operation, self._regions[step.stage], self._tokens), step)

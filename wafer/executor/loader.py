@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from waferscale.common.errors import InputError
 from waferscale.wafer.executor.assembler import Assembler, matrix_of
 from waferscale.wafer.executor.sram import HostSram
-from waferscale.wafer.ir.memory import Ints, Load, Sharding
+from waferscale.wafer.ir.memory import Even, Ints, Load, Sharding
 from waferscale.wafer.ir.program import Program
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.formats import LARGEST
@@ -38,10 +39,12 @@ class _Piece:
 def _pieces(program: Program) -> Iterator[_Piece]:
     for load in program.loads:
         tile, experts = load.tile, load.experts or [None]
+        if load.across:
+            continue
         if sum(sharding.size for _, sharding in load.parts) > tile.outputs or len(experts) > tile.values.shape[0]:
             raise ValueError(f"{tile.values.name} is too small for its parts")
         if tile.inputs != (load.inputs.size if load.inputs else 1):
-            raise ValueError(f"{tile.values.name} is not as wide as its cut")
+            raise ValueError(f"{tile.values.name} is not as wide as its sharding")
         row_bits = program.stages[tile.values.stage].region.cores * tile.inputs * tile.values.bits
         for place, expert in enumerate(experts):
             first = place * tile.outputs
@@ -75,10 +78,26 @@ def load(sram: HostSram, read: Callable[[str], Tensor], progress: Callable[[int]
             if progress:
                 progress(piece.size_bytes)
         del tensor  # before the next is read
+    for each in sram.program.loads:
+        if each.across:
+            _load_bias(sram, each, read)
+
+
+def _load_bias(sram: HostSram, load: Load, read: Callable[[str], Tensor]) -> None:
+    """Gather the biases of each line of cores into a row, and load those rows as a matrix."""
+    region, axis, rows = sram.regions[load.tile.values.stage], load.parts[0][1].axis, []
+    lines = region.columns if axis == "x" else region.rows
+    for expert, (name, sharding) in product(load.experts or [0], load.parts):
+        vector, indices = np.asarray(read(name.format(expert)), np.float32), sharding.indices(lines)
+        if vector.ndim != 1 or len(vector) <= indices.max():
+            raise InputError(f"tensor {name.format(expert)} has the shape {vector.shape}, which is not the config's")
+        rows.append(np.where(indices < 0, np.float32(0), vector[indices]))
+    piece = _Piece(name.replace(".{}", ""), replace(load, inputs=load.across), Even(axis, 0, lines, 1), 0, 0)
+    _fill(sram, piece, np.hstack(rows))
 
 
 def _indices(sharding: Sharding, cores: int) -> tuple[Ints, int]:
-    """A cut as the table of `Picks`, and the size that the tensor's dimension must have."""
+    """Give a sharding as the table of `Picks`, and the size that the tensor's dimension must have."""
     indices = sharding.indices(cores)
     if sharding.axis == "y":
         table = np.repeat(indices[:, :, None], LANES, axis=2)

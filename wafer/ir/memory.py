@@ -6,7 +6,7 @@ Every core of a stage has the same buffers at the same addresses; only their con
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,6 +64,13 @@ class TokenSharding:
     @property
     def slots(self) -> Size:
         return cdiv(self.blocks, self.cores) * self.block
+
+
+class SequenceSharding(NamedTuple):
+    """A KV cache divided among `groups` runs of `columns` columns: run s % groups holds sequence s, as s // groups."""
+
+    columns: Size = 2**24
+    groups: Size = 1
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -165,7 +172,8 @@ class Heads:
     The tensor is indexed [KV head, `members` heads that share it, `features`]; `heads` and `chosen` pick from the
     first two. A core holds, for each of its heads, `size_of_half` features from each of the `halves` of the head, so
     that both features of a RoPE pair share a core. With `halves` 0 every core of a run holds the head's one value.
-    `shared` means that the tensor has no head dimension: every run reads the same features.
+    `shared` means that the tensor has no head dimension: every run reads the same features. All the runs
+    are repeated `copies` times along the line, each time for other sequences.
     """
 
     heads: range
@@ -177,6 +185,7 @@ class Heads:
     columns: Size
     size_of_half: Size
     shared: bool = False
+    copies: Size = 1
 
     @property
     def axis(self) -> Axis:
@@ -195,10 +204,11 @@ class Heads:
         half = cdiv(self.features, max(self.halves, 1))
         shape = (cores, self.per_core, len(self.chosen), max(self.halves, 1), self.size_of_half if self.halves else 1)
         core, local, member, which, offset = np.indices(shape, dtype=np.int64)
-        head = core // self.columns * self.per_core + local
+        copy, run = np.divmod(core // self.columns, cdiv(len(self.heads), self.per_core))
+        head = run * self.per_core + local
         within = core % self.columns * self.size_of_half + offset if self.halves else offset
         feature = which * half + within
-        real = (head < len(self.heads)) & (within < half) & (feature < self.features)
+        real = (copy < self.copies) & (head < len(self.heads)) & (within < half) & (feature < self.features)
         first = ((self.heads.start + head) * self.members + self.chosen.start + member) * self.features
         return np.where(real, feature if self.shared else first + feature, -1).reshape(cores, -1)
 
@@ -209,6 +219,9 @@ class Load:
 
     `inputs` cuts the tensors' columns, and is None for vectors. With `experts`, the names hold a `{}` for the number of
     each expert. With `constant`, the one part cuts those values and nothing is read from the checkpoint.
+
+    With `across`, the tile is a bias: what a line of cores would each hold, expert by expert and part by part, is laid
+    end to end and sharded along that line.
     """
 
     tile: Tile
@@ -216,3 +229,4 @@ class Load:
     inputs: Sharding | None = None
     experts: range | None = None
     constant: tuple[float, ...] | None = None
+    across: Even | None = None

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from math import comb
 from typing import ClassVar, NamedTuple
 
-from waferscale.wafer.ir.memory import Axis, Buffer, Size, Tile, cdiv
+from waferscale.wafer.ir.memory import Axis, Buffer, SequenceSharding, Size, Tile, cdiv, least
 
 # Vector instructions that one pass of a function takes: assumptions, as for short polynomial approximations.
 _EXP, _RSQRT, _SINCOS = 4, 2, 4
+_UNDIVIDED = SequenceSharding()
 
 
 class Work(NamedTuple):
@@ -98,7 +99,11 @@ class Lookup(Operation):
 
 @dataclass(frozen=True, slots=True)
 class Linear(Operation):
-    """target[t] = weights @ source[t, :inputs]: a partial sum to reduce along `axis`, whose first core adds `bias`."""
+    """target[t] = weights @ source[t, :inputs], a partial sum to reduce along `axis`.
+
+    The bias is sharded along that axis, and so stored once: core p adds those from p x `bias.inputs`, counted through
+    the outputs of all the experts.
+    """
 
     source: Buffer
     weights: Tile
@@ -108,12 +113,13 @@ class Linear(Operation):
 
     def work(self, rows: Size) -> tuple[Work, ...]:
         tile = self.weights
-        after = (self.bias is not None) + (tile.scales.width if tile.scales else 0)
-        return Work(rows * tile.inputs, tile.outputs, tile.values), Work(rows * after, tile.outputs)
+        scaling = (Work(rows * tile.scales.width, tile.outputs),) if tile.scales else ()
+        adding = (Work(rows, least(self.bias.inputs, tile.outputs)),) if self.bias else ()
+        return Work(rows * tile.inputs, tile.outputs, tile.values), *scaling, *adding
 
     def in_bounds(self) -> bool:
         tile = self.weights
-        biased = self.bias is None or self.bias.values.shape[:2] == tile.values.shape[:2]
+        biased = self.bias is None or self.bias.values.shape[:2] == (1, 1)
         return bool(self.source.width >= tile.inputs and self.target.width == tile.outputs and biased)
 
 
@@ -241,6 +247,7 @@ class KVUpdate(Operation):
     offset: Size
     cache: Buffer
     scattered: bool
+    owners: SequenceSharding = _UNDIVIDED
 
     def reads(self) -> tuple[Buffer, ...]:
         return (self.source,)
@@ -261,6 +268,8 @@ class Scores(Operation):
     target: Buffer
     members: int
     slots: Size
+    owners: SequenceSharding = _UNDIVIDED
+    """A core that does not cache the token's sequence gives zeros."""
 
     def work(self, rows: Size) -> tuple[Work, ...]:
         return (Work(rows * self.cache.shape[3] * self.members * self.cache.width, self.slots, self.cache),)

@@ -7,9 +7,9 @@ from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import Core, Kernel, Known, helper
 from waferscale.wafer.kernels.maths import cos, exp, sin
 from waferscale.wafer.kernels.matmul import Blocks, block_in_turn
-from waferscale.wafer.kernels.simd import Vec, at_least, equal, lane_numbers, select, splat
+from waferscale.wafer.kernels.simd import Mask, Vec, at_least, equal, lane_numbers, select, splat
 from waferscale.wafer.kernels.tiles import Matrix, multiply
-from waferscale.wafer.kernels.views import Local, absent, at, load, prefetch_below, present, store, word
+from waferscale.wafer.kernels.views import Local, absent, at, load, prefetch_below, present, store, store_where, word
 
 _ROWS_AHEAD = 4
 _FEATURES_IN_A_LINE = 4
@@ -40,6 +40,20 @@ class Cache(NamedTuple):
     slots: int
     heads: int
     features: int
+
+
+class Owners(NamedTuple):
+    """A `SequenceSharding`."""
+
+    columns: int
+    groups: int
+
+
+@helper
+def owns(core: Core, owners: Owners, sequence: int) -> Mask:
+    """Say which of the eight cores cache this sequence."""
+    within = lane_numbers() + (core.column - sequence % owners.groups * owners.columns)
+    return (within >= 0.0) & (within < owners.columns)
 
 
 @helper
@@ -94,6 +108,7 @@ def append(
     offset: int,
     cache: Local,
     slots: int,
+    owners: Owners,
     scattered: int,
 ) -> None:
     entry = width - offset
@@ -101,19 +116,22 @@ def append(
         position = word(tokens.positions, t)
         if position % stage_rows == core.row:
             new = at(source, (t // stage_rows if scattered else t) * width + offset)
-            home = at(cache, (word(tokens.sequences, t) * slots + position // stage_rows % slots) * entry)
+            sequence = word(tokens.sequences, t)
+            home = at(cache, (sequence // owners.groups * slots + position // stage_rows % slots) * entry)
             for i in range(entry):
-                store(home, i, load(new, i))
+                store_where(home, i, owns(core, owners, sequence), load(new, i))
 
 
 @Kernel
 def attend(
+    core: Core,
     rows: int,
     tokens: Tokens,
     source: Local,
     source_width: int,
     cache: Local,
     shape: Cache,
+    owners: Owners,
     target: Local,
     target_width: int,
     members: int,
@@ -132,12 +150,13 @@ def attend(
     # Share each read of the cache among the tokens of one sequence, or else among the members of a head.
     by_token = word(tokens.alone, 0) != 0 and rows > members
     source_step, target_step = (source_width, target_width) if by_token else (matrix.inputs, matrix.outputs)
-    together, none = rows if by_token else members, equal(splat(0.0), 1.0)
+    together = rows if by_token else members
     for head in range(shape.heads):
         for other in range(members if by_token else rows):
             t, member = (0, head * members + other) if by_token else (other, head * members)
             sequence = word(tokens.sequences, min(t, tokens.total - 1))
-            own = at(cache, sequence * shape.slots * entry + (of_values * shape.heads + head) * shape.features)
+            first = sequence // owners.groups * shape.slots * entry
+            own = at(cache, first + (of_values * shape.heads + head) * shape.features)
             if not (by_token and other):
                 for slot in range(slots):  # The CPU cannot guess these: each row's few slots lie far from the next's.
                     for feature in range(0, shape.features, _FEATURES_IN_A_LINE):
@@ -148,9 +167,7 @@ def attend(
                 own,
                 absent(),
                 matrix,
-                absent(),
-                none,
-                1.0,
+                select(owns(core, owners, sequence), 1.0, 0.0),
                 at(y, t * target_width + member * matrix.outputs),
                 target_step,
                 together,

@@ -48,9 +48,10 @@ def helper(function: F) -> F:
 @cache
 def _sources(path: Path) -> frozenset[Path]:
     """Find a file of kernels and those that it imports, directly or not."""
-    names = re.findall(r"^from waferscale\.wafer\.kernels\.([\w.]+) import", path.read_text(encoding="utf-8"), re.M)
+    imports = re.findall(r"^from waferscale\.wafer\.kernels(?:\.(\w+)| import (.*))", path.read_text("utf-8"), re.M)
     here = Path(__file__).parent
-    return frozenset({path, here / "__init__.py"}).union(*(_sources(here / f"{name}.py") for name in names))
+    files = (here / f"{name}.py" for module, names in imports for name in [module, *names.split(", ")])
+    return frozenset({path, here / "__init__.py"}).union(*(_sources(file) for file in files if file.is_file()))
 
 
 @cache

@@ -1,11 +1,11 @@
-"""Products with a core's tile of weights."""
+"""Matmuls with a core's tile of weights."""
 
 from typing import NamedTuple
 
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import Core, Kernel, helper
 from waferscale.wafer.kernels.selection import Choice, held_expert
-from waferscale.wafer.kernels.simd import Mask, Vec, any_lane, equal, lane_numbers, lane_of, select, splat
+from waferscale.wafer.kernels.simd import Vec, any_lane, equal, lane_numbers, lane_of, select, splat
 from waferscale.wafer.kernels.tiles import Matrix, multiply
 from waferscale.wafer.kernels.views import Local, View, at, load, present, store, word
 
@@ -29,9 +29,24 @@ def _scale(scales: View, matrix: Matrix, output: int, group: int) -> Vec:
     return load(scales, output * matrix.groups + group) if present(scales) else splat(1.0)
 
 
+class Bias(NamedTuple):
+    """The biases of all the experts, one after another, are sharded along the reduction's axis, `size` to a core."""
+
+    size: int
+    along_y: int
+
+
 @helper
-def _first_along(core: Core, along_y: int) -> Mask:
-    return equal(splat(core.row) if along_y else lane_numbers() + core.column, 0.0)
+def _add_bias(core: Core, biases: View, bias: Bias, first: int, outputs: int, gate: Vec, y: View, rows: int) -> None:
+    """Add to each row of partial sums this core's part of the `outputs` biases from number `first` on."""
+    for lane in range(0 if not present(biases) else 1 if bias.along_y else LANES):
+        start = (core.row if bias.along_y else core.column + lane) * bias.size
+        for j in range(max(start, first), min(start + bias.size, first + outputs)):
+            value = load(biases, j - start) * gate
+            if not bias.along_y:
+                value = select(equal(lane_numbers(), lane), value, 0.0)
+            for i in range(j - first, rows * outputs, outputs):
+                store(y, i, load(y, i) + value)
 
 
 @Kernel
@@ -43,33 +58,21 @@ def linear(
     weights: Local,
     scales: Local,
     matrix: Matrix,
-    bias: Local,
-    along_y: int,
+    biases: Local,
+    bias: Bias,
     target: Local,
     blocks: Blocks,
 ) -> None:
     x = block_in_turn(source, blocks.turn, blocks.sources, rows * width)
     y = block_in_turn(target, blocks.turn, blocks.targets, rows * matrix.outputs)
-    adds = _first_along(core, along_y)
-    multiply(x, width, weights, scales, matrix, bias, adds, 1.0, y, matrix.outputs, rows, blocks.accumulate != 0)
+    multiply(x, width, weights, scales, matrix, 1.0, y, matrix.outputs, rows, blocks.accumulate != 0)
+    _add_bias(core, biases, bias, 0, matrix.outputs, splat(1.0), y, rows)
 
 
 @helper
-def _expert(
-    expert: int,
-    source: View,
-    weights: View,
-    scales: View,
-    matrix: Matrix,
-    bias: View,
-    adds: Mask,
-    gate: Vec,
-    target: View,
-    accumulate: bool,
-) -> None:
+def _expert(expert: int, x: View, weights: View, scales: View, matrix: Matrix, gate: Vec, y: View, add: bool) -> None:
     row = expert * matrix.outputs
-    own, own_scales = at(weights, row * matrix.inputs), at(scales, row * matrix.groups)
-    multiply(source, 0, own, own_scales, matrix, at(bias, row), adds, gate, target, 0, 1, accumulate)
+    multiply(x, 0, at(weights, row * matrix.inputs), at(scales, row * matrix.groups), matrix, gate, y, 0, 1, add)
 
 
 @Kernel
@@ -82,17 +85,18 @@ def expert_up(
     weights: Local,
     scales: Local,
     matrix: Matrix,
-    bias: Local,
-    along_y: int,
+    biases: Local,
+    bias: Bias,
     target: Local,
 ) -> None:
-    adds, hit = _first_along(core, along_y), 0
+    hit = 0
     for t in range(choice.tokens):
         for rank in range(choice.chosen):
             expert = held_expert(route, choice, t, rank)
             if expert >= 0:
                 x, y = at(source, t * width), at(target, hit * matrix.outputs)
-                _expert(expert, x, weights, scales, matrix, bias, adds, splat(1.0), y, False)
+                _expert(expert, x, weights, scales, matrix, splat(1.0), y, False)
+                _add_bias(core, biases, bias, expert * matrix.outputs, matrix.outputs, splat(1.0), y, 1)
                 hit += 1
 
 
@@ -106,11 +110,11 @@ def expert_down(
     weights: Local,
     scales: Local,
     matrix: Matrix,
-    bias: Local,
-    along_y: int,
+    biases: Local,
+    bias: Bias,
     target: Local,
 ) -> None:
-    adds, hit = _first_along(core, along_y), 0
+    hit = 0
     for t in range(choice.tokens):
         y = at(target, t * matrix.outputs)
         for i in range(matrix.outputs):
@@ -119,7 +123,8 @@ def expert_down(
             expert = held_expert(route, choice, t, rank)
             if expert >= 0:
                 gate = load(route, t * choice.width + rank)
-                _expert(expert, at(source, hit * width), weights, scales, matrix, bias, adds, gate, y, True)
+                _expert(expert, at(source, hit * width), weights, scales, matrix, gate, y, True)
+                _add_bias(core, biases, bias, expert * matrix.outputs, matrix.outputs, gate, y, 1)
                 hit += 1
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from numba.core import cgutils
 
-from waferscale.wafer.kernels.simd import I64, Mask, Vec, any_lane, builder, fma, primitive, select
+from waferscale.wafer.kernels.simd import I64, Vec, builder, fma, primitive
 from waferscale.wafer.kernels.views import ABSENT, View, at, load, prefetch, prefetch_below, store
 
 _OUTPUTS, _TOKENS = 4, 3  # with three inputs and a weight, the 16 registers of AVX2
@@ -39,8 +39,6 @@ class _Matmul:
     weights: View
     scales: View
     matrix: Matrix
-    bias: View
-    adds: Mask
     gate: Vec
     target: View
     target_step: int
@@ -91,16 +89,11 @@ def _inputs(p: _Matmul, outputs: list[Any]) -> Iterator[tuple[Any, list[Vec]]]:
 
 
 def _block(p: _Matmul, tokens: list[Any], outputs: list[Any]) -> None:
-    """Each sum starts from the bias and takes the inputs in order, so the size of the block changes no result."""
+    """Each sum takes the inputs in order, so the size of the block changes no result."""
     emit = builder.get()
     sources = [at(p.source, _plus(0, token, p.source_step)) for token in tokens]
     rows = [at(p.weights, _plus(0, output, p.matrix.output_step)) for output in outputs]
     sums = [[cgutils.alloca_once_value(emit, Vec.of(0.0).value) for _ in tokens] for _ in outputs]
-    if p.bias.dtype != ABSENT:
-        with emit.if_then(any_lane(p.adds), likely=False):
-            for output, own in zip(outputs, sums, strict=True):
-                for total in own:
-                    emit.store(select(p.adds, load(p.bias, output), 0.0).value, total)
     for i, scales in _inputs(p, outputs):
         prefetch(emit.load(p.ahead))
         emit.store(_plus(emit.load(p.ahead), p.pace), p.ahead)
@@ -130,15 +123,13 @@ def multiply(
     weights: View,
     scales: View,
     matrix: Matrix,
-    bias: View,
-    adds: Mask,
     gate: Vec | float,
     target: View,
     target_step: int,
     rows: int,
     accumulate: bool,
 ) -> None:
-    """target[t] = `gate` x (weights @ source[t], plus the bias on the cores that `adds` picks)."""
+    """target[t] = `gate` x (weights @ source[t])."""
     emit = builder.get()
     # One sweep of the tile fetches the rows that come next. Several sweeps share out the fetching of the next tile.
     sweeps = emit.udiv(_plus(_TOKENS - 1, _choose(rows, ">", I64(1))), I64(_TOKENS))
@@ -146,7 +137,7 @@ def multiply(
     ahead = at(weights, _choose(_plus(0, rows_ahead, matrix.inputs), ">", I64(_LEAST_AHEAD)))
     pace = emit.udiv(_plus(_OUTPUTS * weights.bits - 1, sweeps), sweeps)
     p = _Matmul(
-        *(source, source_step, weights, scales, matrix, bias, adds, Vec.of(gate), target, target_step, accumulate),
+        *(source, source_step, weights, scales, matrix, Vec.of(gate), target, target_step, accumulate),
         ahead=cgutils.alloca_once_value(emit, ahead.address),
         pace=pace,
     )
