@@ -7,6 +7,7 @@ from waferscale.api.deployments import hardware_list, kind_of, options_by_hardwa
 from waferscale.api.options import Options, arguments, file_name
 from waferscale.api.records import Viewable
 from waferscale.api.setup import ModelArgument
+from waferscale.api.summaries import routing_notes
 from waferscale.common.progress import Progress, quietly
 from waferscale.common.units import parse_number
 from waferscale.planner.deployment import GPU, WAFER
@@ -64,6 +65,7 @@ def compare(
         pareto_curve(replace(deployment, workload=workload), ratio, on_progress) for deployment in deployments
     )
     notes = [*(note for deployment in deployments for note in deployment.spec.notes), _STAND_INS]
+    notes += (note for deployment in deployments for note in routing_notes(deployment.spec))
     if len({curve.model for curve in curves}) > 1:
         notes.append(_TWO_MODELS)
     words = [file_name(each) for each in (model, wafer_model) if each is not None]

@@ -13,6 +13,7 @@ from waferscale.api.remedies import USEFUL_CONTEXT, Change, Request, shortfall
 from waferscale.api.results import Bounds, FitFailure, MapResult, Timing, TrafficSummary
 from waferscale.api.setup import ModelArgument, Setup, resolve
 from waferscale.common.errors import InputError
+from waferscale.common.format import format_bytes
 from waferscale.common.limits import MAX_WAFERS
 from waferscale.common.names import choose
 from waferscale.common.units import parse_core, parse_count
@@ -104,7 +105,21 @@ def place(setup: Setup, command: Sequence[str], least_context: int = 1, least_ba
         smaller_workloads=smaller_workloads(),
     )
     why = shortfall(request, failure, tuple(summaries.rectangle(each.name, each.region) for each in failure.placed))
+    why = replace(why, message=why.message + _dead_cores_cost(setup))
     raise DoesNotFit(FitFailure(fits=False, failure=why, **_common_fields(setup, command, [])))
+
+
+def _dead_cores_cost(setup: Setup) -> str:
+    """Give the sentences that a failure gains when dead cores have cost capacity."""
+    repair, flawless = setup.repair, setup.flawless
+    if repair is None or not repair.cores_lost:
+        return ""
+    lost = f"{repair.cores_lost:,} of its {flawless.cores:,} cores ({format_bytes(repair.bytes_lost, binary=False)})"
+    cost = f" Each wafer has also lost {lost} to dead cores, as its spare rows ran out."
+    if setup.saved:
+        return cost
+    would = "would fit" if fits(replace(setup.problem, hardware=flawless)) else "would still not fit"
+    return f"{cost} With no dead cores, the model {would}."
 
 
 def mapped_fields(
@@ -117,9 +132,12 @@ def mapped_fields(
 ) -> dict[str, Any]:
     """Return the fields of a `MapResult`."""
     problem, stages = setup.problem, summaries.stages(phases)
+    notes = _notes(mapping, timing, fewest=not problem.wafers and not setup.saved)
+    if traffic.basis == "modelled":
+        notes += summaries.routing_notes(problem.spec)
     return {
         "fits": True,
-        **_common_fields(setup, command, _notes(mapping, timing, fewest=not problem.wafers and not setup.saved)),
+        **_common_fields(setup, command, notes),
         "wafers": mapping.wafers,
         "cores_used": mapping.cores,
         "stages": stages,
@@ -127,7 +145,6 @@ def mapped_fields(
         "traffic": traffic,
         "timing": timing,
         "bounds": Bounds(problem.least_wafers, least_cycles(problem, traffic.position + 1)),
-        "_setup": setup,
         "_mapping": mapping,
         "_passes": tuple(run for phase in phases for run in phase.passes),
     }
@@ -180,6 +197,7 @@ def _common_fields(setup: Setup, command: Sequence[str], notes: Sequence[str]) -
         "notes": (*setup.problem.spec.notes, *notes),
         "warnings": setup.warnings,
         "command": tuple(command),
+        "_setup": setup,
         "_hardware": setup.problem.hardware,
     }
 

@@ -200,6 +200,7 @@ class MapOutcome(Viewable):
     command: tuple[str, ...]
     """These words repeat the command."""
     _hardware: Hardware = field(repr=False, compare=False)
+    _setup: Setup = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,7 +216,6 @@ class MapResult(MapOutcome, OnMesh):
     program: tuple[StepSummary, ...] | None = field(default=None, repr=False)
     simulation: dict[str, Any] | None = field(default=None, repr=False)
     _replay: Replay | None = field(default=None, repr=False, compare=False)
-    _setup: Setup = field(repr=False, compare=False)
     _mapping: Mapping = field(repr=False, compare=False)
     _passes: tuple[Passes, ...] = field(repr=False, compare=False)
     """`traffic` and `timing` describe these passes."""

@@ -21,8 +21,9 @@ from waferscale.api.results import (
 from waferscale.api.setup import Setup
 from waferscale.mapper.problem import Mapping
 from waferscale.mapper.schedule import Phase, decode_phase, largest_microbatch
-from waferscale.models.ops import LMHead
+from waferscale.models.ops import Experts, LMHead
 from waferscale.models.sizes import params
+from waferscale.models.spec import ModelSpec
 from waferscale.wafer.analysis.colors import count_colors
 from waferscale.wafer.analysis.traffic import Passes, analyse
 from waferscale.wafer.ir.program import Region
@@ -66,6 +67,13 @@ def settings(setup: Setup) -> Settings:
 
 def defects(setup: Setup) -> Defects | None:
     return Defects(*(getattr(setup.repair, name) for name in Defects.__annotations__)) if setup.repair else None
+
+
+def routing_notes(spec: ModelSpec) -> list[str]:
+    """State what a modelled figure assumes of an MoE model's routers."""
+    if not any(isinstance(op, Experts) for op in spec.ops):
+        return []
+    return ["MoE routing is assumed to be balanced: every expert is equally likely. Skewed routing is not modelled."]
 
 
 def rectangle(name: str, region: Region) -> Rectangle:

@@ -64,7 +64,7 @@ def _failure(result: FitFailure) -> Iterator[RenderableType]:
         "Why": failure.message,
         "Needed": f"{failure.needed_bytes:,} B",
         "Available": f"{failure.available_bytes:,} B",
-        "Bound": f"at least {counted(failure.least_wafers, 'wafer')}, by bytes alone",
+        "Bound": f"the bytes alone would fill {counted(failure.least_wafers, 'wafer')}, with no padding or gaps",
     }
     yield rows(facts.items())
     yield BLANK

@@ -6,8 +6,10 @@ links that step over a core are assumed to be as fast as the others.
 """
 
 import re
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
 
 from waferscale.common.device_file import Source
 from waferscale.common.errors import InputError
@@ -32,6 +34,12 @@ class Repair:
     spare_rows: int
     spare_rows_needed: int
     """The most dead cores in any one column."""
+    dead_bitmap: bytes = field(repr=False)
+    """It has a bit for each physical core, row by row, which is set if the core is dead."""
+
+    def dead_indices(self) -> NDArray[np.intp]:
+        """List the dead cores in order, each as y * width + x on the physical mesh."""
+        return np.flatnonzero(np.unpackbits(np.frombuffer(self.dead_bitmap, np.uint8)))
 
     @property
     def spares_ran_out(self) -> bool:
@@ -61,12 +69,11 @@ def repair(hw: Hardware, dead_cores: Typed, seed: Typed = 0, spare_rows: Typed |
         spares = parse_count(spare_rows, flag("spare_rows"), least=0, most=MAX_MESH_SIDE)
     rows = hw.height + spares
     if _is_list(str(dead_cores)):
-        dead_by_column = _count_listed(dead_cores, hw.width, rows)
+        dead = _listed(dead_cores, hw.width, rows)
     else:
-        dead_by_column = _count_drawn(
-            _parse_rate(dead_cores), parse_count(seed, flag("seed"), least=0, most=MAX_SEED), hw.width, rows
-        )
+        dead = _drawn(_parse_rate(dead_cores), parse_count(seed, flag("seed"), least=0, most=MAX_SEED), hw.width, rows)
 
+    dead_by_column = dead.sum(axis=0).tolist()
     needed = max(dead_by_column)
     if needed == rows:
         raise InputError(
@@ -84,6 +91,7 @@ def repair(hw: Hardware, dead_cores: Typed, seed: Typed = 0, spare_rows: Typed |
         dead_cores=sum(dead_by_column),
         spare_rows=spares,
         spare_rows_needed=needed,
+        dead_bitmap=np.packbits(dead).tobytes(),
     )
 
 
@@ -103,7 +111,7 @@ def _parse_rate(value: Typed) -> float:
     return rate
 
 
-def _count_listed(value: Typed, width: int, rows: int) -> list[int]:
+def _listed(value: Typed, width: int, rows: int) -> NDArray[np.bool_]:
     cores = set(parse_cores(value, _OPTION))
     if outside := [(x, y) for x, y in cores if x >= width or y >= rows]:
         x, y = min(outside)
@@ -111,16 +119,13 @@ def _count_listed(value: Typed, width: int, rows: int) -> list[int]:
             f"{_OPTION}: core {x},{y} is off the mesh: x runs from 0 to {width - 1} and y, "
             f"with the spare rows, from 0 to {rows - 1}."
         )
-    columns = Counter(x for x, _ in cores)
-    return [columns[x] for x in range(width)]
+    dead = np.zeros((rows, width), dtype=np.bool_)
+    for x, y in cores:
+        dead[y, x] = True
+    return dead
 
 
-def _count_drawn(rate: float, seed: int, width: int, rows: int) -> list[int]:
-    import numpy as np
-
+def _drawn(rate: float, seed: int, width: int, rows: int) -> NDArray[np.bool_]:
     # One draw for each core, row by row: with one seed, a higher rate or an added row revives no core and moves none.
     generator = np.random.default_rng(seed)
-    dead = np.zeros(width, dtype=np.int64)
-    for _ in range(rows):
-        dead += generator.random(width) < rate
-    return [int(count) for count in dead]
+    return np.array([generator.random(width) < rate for _ in range(rows)])
