@@ -37,7 +37,7 @@ def _parts(result: Comparison) -> Iterator[RenderableType]:
         yield from (BLANK, plot, Text("   ").join(legend))
     if points := [point for curve in result.curves for point in _thinned(curve.points)]:
         yield from (BLANK, PointTable(points))
-    yield from (BLANK, rows(row for curve in result.curves for row in _findings(curve)))
+    yield from (BLANK, rows(row for curve in result.curves for row in findings(curve)))
     yield from (BLANK, Text("Assumed for each device; `plan` gives the sources and the options", style="bold"))
     yield rows((curve.hardware, ", ".join(map(assumed, curve.assumptions))) for curve in result.curves)
 
@@ -53,7 +53,8 @@ def _thinned(points: Sequence[Point]) -> list[Point]:
     return [points[round(row * (len(points) - 1) / max(rows - 1, 1))] for row in range(rows)]
 
 
-def _findings(curve: Curve) -> Iterator[tuple[str, str]]:
+def findings(curve: Curve) -> Iterator[tuple[str, str]]:
+    """Sum a curve up in sentences, each with the title of its row. The page shows the same ones."""
     if not curve.points:
         yield curve.hardware, f"{curve.model} does not fit. {curve.failure}"
         return

@@ -1,33 +1,33 @@
 """Draws the mesh map as a PNG or an SVG for a slide, with a title and a legend."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image
 
 from waferscale.api.mesh_results import MeshResult
-from waferscale.api.results import MapResult, StageSummary
+from waferscale.api.results import MapResult, Rectangle, StageSummary
 from waferscale.common.errors import InputError
 from waferscale.common.files import PathLike, write_atomic
 from waferscale.common.format import counted, excerpt, format_bytes, format_seconds, plain_text
 from waferscale.common.names import choose
+from waferscale.report import image_wafer as draw
+from waferscale.report.image_wafer import WaferFrame
 from waferscale.report.palette import IDLE, INK, MUTED, SHADES, STAGES
-from waferscale.report.scene.floor import Floor, floor_plan, pooled_link_bytes
+from waferscale.report.scene.floor import DeadCores, Floor, dead_cores, floor_plan
 from waferscale.report.slide import HEIGHT_PX, WIDTH_PX, Patch, Shape, Words, as_png, as_svg
+from waferscale.wafer.analysis.traffic import link_bytes
 
 _MARGIN, _TOP, _LEGEND_Y = 60, 150, HEIGHT_PX - 56
-_GAP, _CAPTION, _MOST_CAPTIONS = 20, 36, 40
-_CLOSE_UP_PITCH = 22
-"""From this many pixels a core, cores and links are drawn one by one."""
-_CORE_SIDE, _LINK_THICKNESS = 0.56, 0.15
-"""Both are fractions of the pitch."""
-_HEADINGS = ((1, 0), (-1, 0), (0, 1), (0, -1))
+_GAP, _CAPTION, _MOST_CAPTIONS = 28, 60, 40
 _RAMP_WIDTH, _LOCATOR_SIDE = 420, 130
-_LINK_FILLS = (IDLE, *SHADES)
+_KEY_WIDTH, _KEY_LINE = 330, 36
+_SPANS = {"decode": "one step", "prefill": "the prompt"}
+_ABBREVIATIONS = {"*": "* = only a part", "E": "E = embedding", "H": "H = LM head"}
 
 
 @dataclass(frozen=True)
@@ -44,59 +44,91 @@ class _Scale:
         return np.rint(np.multiply(value, (len(SHADES) - 1) / (self.most or 1))).astype(np.int64)
 
 
-@dataclass(frozen=True)
-class _Frame:
-    """A frame maps one wafer's core coordinates to pixels of the slide."""
-
-    x: float
-    y: float
-    pitch: float
-
-    def box(self, x: float, y: float, width: float, height: float, fill: str | Image.Image | None) -> Patch:
-        return Patch(self.x + x * self.pitch, self.y + y * self.pitch, width * self.pitch, height * self.pitch, fill)
-
-
 def write_image(result: MapResult | MeshResult, path: PathLike, colour: str = "stage") -> None:
+    render = _renderer(path)
+    scales = _scales(result)
+    scale, floor = scales[choose(colour, tuple(scales), "--colour")], floor_plan(result)
+    dead = dead_cores(result)
+    rows_lost = dead.rows_lost if dead and floor.view == (floor.width, floor.height) else 0
+    size = floor.view[0], floor.view[1] + rows_lost
+    frames = _frames(floor.wafers, size, WIDTH_PX - 2 * _MARGIN)
+    shapes = [*_title(result), *_locator(floor)]
+    if scale and not scale.of_stage and frames[0].close_up and len(floor.stages) > 1:
+        frames = _frames(floor.wafers, size, WIDTH_PX - 2 * _MARGIN - _KEY_WIDTH)
+        right = max(frame.point(*floor.view).real for frame in frames)
+        shapes += _stage_key(floor, right + 40) if frames[0].close_up else ()
+    for wafer, frame in enumerate(frames):
+        shapes += _wafer(result, floor, wafer, frame, scale)
+        shapes += draw.defects(dead, floor, rows_lost, frame) if dead else ()
+        if floor.wafers <= _MOST_CAPTIONS:
+            shapes += draw.coordinates(floor.view, frame, rows_too=frame.x == frames[0].x)
+    written = {each.text for each in shapes if isinstance(each, Words)}
+    shapes += _legend(scale, dead, " ".join(label for labels in floor.labels for label in labels if label in written))
+    write_atomic(path, render(shapes))
+
+
+def write_link_image(
+    path: PathLike, loads: NDArray[Any], title: str, detail: str, legend: str, words: Callable[[float], str]
+) -> None:
+    """Draw the loads, [direction, y, x], of a mesh that has no stages. `words` spells the top of the scale."""
+    render, (_, height, width), scale = _renderer(path), loads.shape, _Scale(legend, loads.max(), words)
+    (frame,) = _frames(1, (width, height), WIDTH_PX - 2 * _MARGIN)
+    mesh = [*_links(loads, frame, scale, ()), *draw.coordinates((width, height), frame, rows_too=True)]
+    write_atomic(path, render([*_heading(title, detail), *mesh, *_legend(scale, None, "")]))
+
+
+def _renderer(path: PathLike) -> Callable[[list[Shape]], bytes | str]:
     suffix = Path(path).suffix.lower()
     if suffix not in (".png", ".svg"):
         raise InputError(f"A picture's name must end in .png or .svg, and {excerpt(Path(path).name)} does not.")
-    scales = _scales(result)
-    scale, floor = scales[choose(colour, tuple(scales), "--colour")], floor_plan(result)
-    shapes = [*_title(result), *_legend(scale), *_locator(floor)]
-    for wafer, frame in enumerate(_frames(floor)):
-        shapes += _wafer(result, floor, wafer, frame, scale)
-    write_atomic(path, as_png(shapes) if suffix == ".png" else as_svg(shapes))
+    return as_png if suffix == ".png" else as_svg
 
 
 def _scales(result: MapResult | MeshResult) -> dict[str, _Scale | None]:
     hardware, busiest = result._hardware, max(stage.busy_cycles for stage in result.stages)
+    span = "the program" if isinstance(result, MeshResult) else _SPANS[result.timing.phase]
 
     def time(cycles: float) -> str:
         return format_seconds(cycles / hardware.clock_hz)
 
     return {
         "stage": None,
-        "sram": _Scale("SRAM used on each core", hardware.sram_bytes, format_bytes, lambda stage: stage.used_bytes),
+        "sram": _Scale(
+            "SRAM used on each core", hardware.sram_bytes, "{:,.0f} B".format, lambda stage: stage.used_bytes
+        ),
         "busy": _Scale("busy time (modelled)", busiest, time, lambda stage: stage.busy_cycles),
-        "links": _Scale("link load (modelled)", result.traffic.max_link_bytes, format_bytes),
+        "links": _Scale(f"link load in {span} (modelled)", result.traffic.max_link_bytes, _bytes),
     }
+
+
+def _bytes(size_bytes: float) -> str:
+    return format_bytes(size_bytes, binary=False)
 
 
 def _title(result: MapResult | MeshResult) -> list[Shape]:
     hardware = result._hardware
-    mesh = f"{hardware.width} x {hardware.height} cores of {format_bytes(hardware.sram_bytes)}"
+    mesh = f"{hardware.width} x {hardware.height} cores of {hardware.sram_bytes:,} B"
     if isinstance(result, MeshResult):
         title, detail = "A mesh program", f"{mesh}; {result.cycles:,.0f} cycles (modelled)"
     else:
-        speed = f"{result.timing.tokens_per_s:,.0f} tokens/s in {result.timing.phase} (modelled)"
+        timing = result.timing
+        total = f"each and {timing.total_tokens_per_s:,.0f} in all" if timing.serving else f"in {timing.phase}"
+        speed = f"{timing.tokens_per_s:,.0f} tokens/s {total} (modelled)"
         title = plain_text(f"{result.settings.model} on {hardware.name}").replace("\n", " ")
         detail = f"{counted(result.wafers, 'wafer')} of {mesh}; {result.cores_used:,} cores used; {speed}"
+        if d := result.defects:
+            detail += f"; {d.dead_cores:,} dead, {d.cores_lost:,} lost"
+    return _heading(title, detail)
+
+
+def _heading(title: str, detail: str) -> list[Shape]:
     return [Words(_MARGIN, 62, title, 52), Words(_MARGIN, 118, detail, 28, MUTED)]
 
 
-def _legend(scale: _Scale | None) -> Iterator[Shape]:
+def _legend(scale: _Scale | None, dead: DeadCores | None, labels: str) -> Iterator[Shape]:
+    """Explain the colours, and the abbreviations in the `labels` that were written."""
     if scale:
-        ramp = _raster(np.arange(1, len(SHADES) + 1, dtype=np.uint8)[None])
+        ramp = draw.raster(np.arange(1, len(SHADES) + 1, dtype=np.uint8)[None])
         yield Words(_MARGIN, _LEGEND_Y, "0", 28)
         yield Patch(_MARGIN + 30, _LEGEND_Y - 14, _RAMP_WIDTH, 28, ramp)
         yield (most := Words(_MARGIN + _RAMP_WIDTH + 44, _LEGEND_Y, scale.words(scale.most), 28))
@@ -107,96 +139,90 @@ def _legend(scale: _Scale | None) -> Iterator[Shape]:
     yield words
     yield Patch(words.x + words.width + 60, _LEGEND_Y - 14, 28, 28, IDLE, MUTED)
     idle = "no traffic" if scale and not scale.of_stage else "unused cores"
-    yield Words(words.x + words.width + 100, _LEGEND_Y, idle, 28)
+    yield (words := Words(words.x + words.width + 100, _LEGEND_Y, idle, 28))
+    if draw.marks_dead_cores(dead):
+        yield draw.dead_mark(complex(words.x + words.width + 70, _LEGEND_Y), 12)
+        yield Words(words.x + words.width + 94, _LEGEND_Y, "dead core, stepped over", 28)
+    meanings = [meaning for mark, meaning in _ABBREVIATIONS.items() if mark in labels]
+    yield Words(WIDTH_PX - _MARGIN, _LEGEND_Y + 36, "     ".join(meanings), 20, MUTED, "r")
 
 
 def _locator(floor: Floor) -> Iterator[Shape]:
     """Draw the whole wafer as an inset, when only a corner of it is drawn."""
     if floor.view != (floor.width, floor.height):
         pitch = _LOCATOR_SIDE / max(floor.width, floor.height)
-        frame = _Frame(WIDTH_PX - _MARGIN - floor.width * pitch, 30, pitch)
+        frame = WaferFrame(WIDTH_PX - _MARGIN - floor.width * pitch, 30, pitch)
         yield replace(frame.box(0, 0, floor.width, floor.height, IDLE), outline=MUTED)
         yield frame.box(0, 0, *floor.view, INK)
         yield Words(frame.x - 12, 42, "the part that is drawn", 24, MUTED, "r")
 
 
-def _frames(floor: Floor) -> list[_Frame]:
-    """Lay the wafers out in the centred grid that makes them largest."""
-    width, height = WIDTH_PX - 2 * _MARGIN, _LEGEND_Y - 40 - _TOP
-    gap, caption = (_GAP, _CAPTION) if floor.wafers <= _MOST_CAPTIONS else (1, 1)
+def _frames(wafers: int, size: tuple[int, int], width: int) -> list[WaferFrame]:
+    """Lay out wafers of `size` cores in the centred grid that makes them largest, within `width` pixels."""
+    height = _LEGEND_Y - 40 - _TOP
+    gap, caption = (_GAP, _CAPTION if wafers > 1 else 30) if wafers <= _MOST_CAPTIONS else (1, 1)
 
     def pitch_with(columns: int) -> float:
-        rows = math.ceil(floor.wafers / columns)
-        return min(((width + gap) / columns - gap) / floor.view[0], (height / rows - caption) / floor.view[1])
+        rows = math.ceil(wafers / columns)
+        return min(((width + gap) / columns - gap) / size[0], (height / rows - caption) / size[1])
 
-    columns = max(range(1, floor.wafers + 1), key=pitch_with)
+    columns = max(range(1, wafers + 1), key=pitch_with)
     pitch = pitch_with(columns)
-    across, down = floor.view[0] * pitch + gap, floor.view[1] * pitch + caption
-    left = (WIDTH_PX + gap - columns * across) / 2
-    top = _TOP + caption + (height - math.ceil(floor.wafers / columns) * down) / 2
-    return [_Frame(left + n % columns * across, top + n // columns * down, pitch) for n in range(floor.wafers)]
+    across, down = size[0] * pitch + gap, size[1] * pitch + caption
+    left = _MARGIN + (width + gap - columns * across) / 2
+    top = _TOP + caption + (height - math.ceil(wafers / columns) * down) / 2
+    return [WaferFrame(left + n % columns * across, top + n // columns * down, pitch) for n in range(wafers)]
+
+
+def _stage_key(floor: Floor, left: float) -> Iterator[Shape]:
+    """List the stages beside a close-up of links, which has no room for their labels."""
+    room = (_LEGEND_Y - _TOP) // _KEY_LINE - 3
+    for index, labels in enumerate(floor.labels[:room]):
+        y = _TOP + _KEY_LINE * (index + 1.5)
+        choices = [Words(left + 40, y, label, 24) for label in labels]
+        yield Patch(left, y - 14, 28, 28, _stage_colour(index))
+        yield next((words for words in choices if words.width < _KEY_WIDTH - 40), choices[-1])
+    if len(floor.labels) > room:
+        yield Words(left + 40, _TOP + _KEY_LINE * (room + 1.5), f"and {len(floor.labels) - room:,} more", 24, MUTED)
+
+
+def _stage_colour(index: int) -> str:
+    return STAGES[index % len(STAGES)]
+
+
+def _links(
+    loads: NDArray[Any], frame: WaferFrame, scale: _Scale, stages: Sequence[tuple[Rectangle, str]]
+) -> Iterator[Shape]:
+    pooled = draw.max_pooled(loads, math.ceil(2 / frame.pitch))
+    shades = np.where(pooled, 1 + scale.shade(pooled), 0).astype(np.uint8)
+    if frame.close_up:
+        yield from draw.cores_and_links(shades, stages, frame)
+    else:
+        yield frame.box(0, 0, loads.shape[2], loads.shape[1], draw.raster(shades.max(axis=0)))
 
 
 def _wafer(
-    result: MapResult | MeshResult, floor: Floor, wafer: int, frame: _Frame, scale: _Scale | None
+    result: MapResult | MeshResult, floor: Floor, wafer: int, frame: WaferFrame, scale: _Scale | None
 ) -> Iterator[Shape]:
     whole = frame.box(0, 0, *floor.view, None)
+    here = {index: stage for index, stage in enumerate(result.stages) if stage.wafer == wafer}
     if 1 < floor.wafers <= _MOST_CAPTIONS:
-        yield Words(frame.x, frame.y - 16, f"wafer {wafer}", 24, MUTED)
+        yield Words(frame.x, frame.y - 40, f"wafer {wafer}", 24)
     if scale and not scale.of_stage:
-        loads = pooled_link_bytes(result, wafer, floor.view, math.ceil(2 / frame.pitch))
-        shades = np.where(loads, 1 + scale.shade(loads), 0).astype(np.uint8)
-        if frame.pitch >= _CLOSE_UP_PITCH:
-            yield from _links(shades, frame)
-        else:
-            yield replace(whole, fill=_raster(shades.max(axis=0)))
+        loads = link_bytes(result._passes, wafer)[:, : floor.view[1], : floor.view[0]]
+        yield from _links(loads, frame, scale, [(stage, _stage_colour(index)) for index, stage in here.items()])
+        for index, stage in here.items():
+            yield (box := replace(frame.around(stage, None), outline=INK, outline_px=2 if frame.close_up else 1))
+            if not frame.close_up:
+                yield from draw.corner_label(box, floor.labels[index])
     else:
         yield replace(whole, fill=IDLE)
-        for index, stage in enumerate(result.stages):
-            if stage.wafer == wafer:
-                yield from _stage(stage, index, floor.labels[index], frame, scale)
+        for index, stage in here.items():
+            fill, ink, value = _stage_colour(index), INK, f"{stage.width} x {stage.height}"
+            if scale and scale.of_stage:
+                shade = int(scale.shade(scale.of_stage(stage)))
+                fill, value = SHADES[shade], scale.words(scale.of_stage(stage))
+                ink = "white" if shade > 0.45 * len(SHADES) else INK
+            yield from draw.filled_stage(stage, frame, fill)
+            yield from draw.stage_words(frame.around(stage, None), floor.labels[index], value, fill, ink)
     yield replace(whole, outline=MUTED)
-
-
-def _stage(stage: StageSummary, index: int, label: str, frame: _Frame, scale: _Scale | None) -> Iterator[Shape]:
-    fill, ink, value = STAGES[index % len(STAGES)], INK, f"{stage.width} x {stage.height}"
-    if scale and scale.of_stage:
-        shade = int(scale.shade(scale.of_stage(stage)))
-        fill, value = SHADES[shade], scale.words(scale.of_stage(stage))
-        ink = "white" if shade > 0.45 * len(SHADES) else INK
-    box = frame.box(stage.x, stage.y, stage.width, stage.height, fill)
-    yield replace(box, outline="white") if min(box.width, box.height) > 5 else box
-    if frame.pitch >= _CLOSE_UP_PITCH:
-        for y in range(stage.y, stage.y + stage.height):
-            for x in range(stage.x, stage.x + stage.width):
-                yield replace(frame.box(x, y, 1, 1, None), outline="white")
-    for size_px, lines in ((30, (label, value)), (22, (label, value)), (22, (label,)), (15, (label,))):
-        first_y = box.y + box.height / 2 - 0.65 * size_px * (len(lines) - 1)
-        words = [
-            Words(box.x + box.width / 2, first_y + 1.3 * size_px * row, line, size_px, ink, "m")
-            for row, line in enumerate(lines)
-        ]
-        width, height = max(each.width for each in words) + 10, 1.3 * size_px * len(lines)
-        if width < box.width and height < box.height:
-            # A plain patch keeps the lines between cores out of the words.
-            yield Patch(box.x + (box.width - width) / 2, box.y + (box.height - height) / 2, width, height, fill)
-            yield from words
-            return
-
-
-def _links(shades: NDArray[np.uint8], frame: _Frame) -> Iterator[Shape]:
-    """Two directed links join each pair of cores, and traffic keeps to its left."""
-    _, height, width = shades.shape
-    for y, x in np.ndindex(height, width):
-        yield frame.box(x + (1 - _CORE_SIDE) / 2, y + (1 - _CORE_SIDE) / 2, _CORE_SIDE, _CORE_SIDE, "#c9d3e1")
-        for (step_x, step_y), shade in zip(_HEADINGS, shades[:, y, x], strict=True):
-            if 0 <= x + step_x < width and 0 <= y + step_y < height:
-                wide, tall = (1 - _CORE_SIDE, _LINK_THICKNESS)[:: 1 if step_x else -1]
-                middle_x, middle_y = x + 0.5 + step_x / 2 + 0.12 * step_y, y + 0.5 + step_y / 2 - 0.12 * step_x
-                yield frame.box(middle_x - wide / 2, middle_y - tall / 2, wide, tall, _LINK_FILLS[shade])
-
-
-def _raster(shades: NDArray[np.uint8]) -> Image.Image:
-    image = Image.fromarray(shades)
-    image.putpalette(b"".join(bytes.fromhex(fill[1:]) for fill in _LINK_FILLS))
-    return image

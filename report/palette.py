@@ -18,6 +18,9 @@ KINDS = {
 SERIES = ("#d55e00", "#0072b2", "#009e73", "#b0508c", "#8a6d00", "#1a2233")
 """These colour the lines of a chart, which also carry their names."""
 IDLE = "#e9ecf1"
+CORE = "#c9d6e8"
+LEFT_OVER = "#fdeee6"
+DEAD = "#b3001b"
 INK = "#1a2233"
 MUTED = "#596377"
 OVERFLOW = "#c2410c"

@@ -22,7 +22,7 @@ LOADS = 3
 
 def open_report(browser: Browser, result: waferscale.MapResult, path: Path) -> Page:
     result.save_html(path)
-    page, seconds = browser.new_page(viewport={"width": 1440, "height": 850}), []
+    page, seconds = browser.new_page(viewport={"width": 1440, "height": 900}), []
     for _ in range(LOADS):
         page.goto("about:blank")
         started = time.perf_counter()
@@ -46,7 +46,10 @@ def save(page: Page, name: str) -> None:
 
 def main() -> None:
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
-        browser, path = playwright.chromium.launch(executable_path=shutil.which("chromium")), Path(folder, "page.html")
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
+        )
+        path = Path(folder, "page.html")
 
         llama = waferscale.map_model("llama-3.1-70b", wafers=4, program=True)
         page = open_report(browser, llama, path)
@@ -55,8 +58,11 @@ def main() -> None:
             for index, step in enumerate(llama.program or ())
             if step.operator == "layers.35.mlp" and step.kind == "reduce"
         ]
+        page.uncheck("#follow")
         page.fill("#slider", str(reductions[0]))
+        page.wait_for_selector(DRAWN)
         page.click("#viewport", position={"x": 330, "y": 160})
+        page.evaluate("scrollTo(0, 0)")
         save(page, "report.png")
 
         page = open_report(browser, waferscale.run(), path)

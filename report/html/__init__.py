@@ -8,6 +8,7 @@ import base64
 import hashlib
 import html
 import shlex
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,16 +23,22 @@ from waferscale.api.summaries import CAUSES
 from waferscale.common.files import PathLike, write_atomic
 from waferscale.common.format import format_bytes, format_count, format_seconds, plain_text
 from waferscale.report import palette
-from waferscale.report.html.frontier import chart
+from waferscale.report.compare import findings
+from waferscale.report.figures import assumed, dollars
+from waferscale.report.html.frontier import chart, shown_points
 from waferscale.report.html.pack import pack
-from waferscale.report.scene.floor import floor_plan
+from waferscale.report.scene.floor import dead_cores, floor_plan
 from waferscale.report.scene.links import link_terms
 from waferscale.report.scene.memory import memory_maps
 from waferscale.report.scene.timeline import timeline
 
 _Drawn = MapResult | FitFailure | MeshResult
 _HERE = Path(__file__).parent
-_SCRIPTS = ("unpack", "text", "memory", "links", "colours", "heat", "camera", "map", "motion", "inspector", "timeline")
+_MAP_SCRIPTS = (
+    *("unpack", "text", "memory", "links", "defects", "colours", "heat", "camera", "map", "messages", "motion"),
+    *("inspector", "timeline", "find", "pointer", "main"),
+)
+_WIDE_CHART_PX, _NARROW_CHART_PX = (760, 440), (330, 380)
 _NOTEBOOK_HEIGHT_PX = 900
 
 
@@ -50,11 +57,11 @@ def notebook_html(result: Viewable) -> str:
 
 def page(result: Viewable) -> str:
     if isinstance(result, Comparison):
-        return _render("comparison", None, result=result, chart=chart(result.curves))
+        wide, narrow = chart(result.curves, *_WIDE_CHART_PX), chart(result.curves, *_NARROW_CHART_PX)
+        return _render("comparison", None, result=result, wide=wide, narrow=narrow)
     if not isinstance(result, _Drawn):
         return _render("text", None, result=result)
-    floor = floor_plan(result)
-    scene: dict[str, Any] = {"floor": floor, "palette": _colours()}
+    scene: dict[str, Any] = {"floor": floor_plan(result), "defects": dead_cores(result), "palette": _colours()}
     if isinstance(result, FitFailure):
         return _render("failure", scene, result=result)
     scene |= {
@@ -67,7 +74,7 @@ def page(result: Viewable) -> str:
 
 
 def _render(template: str, scene: dict[str, Any] | None, **values: Any) -> str:
-    script = _joined("scripts", [f"{name}.js" for name in (*_SCRIPTS, "main")])
+    script = _joined("scripts", [f"{name}.js" for name in ("copy", *(_MAP_SCRIPTS if scene else ()))])
     return (
         _templates()
         .get_template(f"{template}.html")
@@ -89,6 +96,23 @@ def _colours() -> dict[str, Any]:
     return {name.lower(): value for name, value in vars(palette).items() if name.isupper()}
 
 
+def _number(value: float | None) -> str:
+    if value is None:
+        return "unknown"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _amended(command: Sequence[str], args: Sequence[str]) -> list[str]:
+    """Add a remedy's pairs of option and value to a command, each in the place of the value that it overrides."""
+    words = list(command)
+    for option, value in zip(args[::2], args[1::2], strict=True):
+        if option in words[:-1]:
+            words[words.index(option) + 1] = value
+        else:
+            words += [option, value]
+    return words
+
+
 @cache
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
@@ -98,15 +122,16 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals |= {"CAUSES": CAUSES, "palette": palette}
+    templates.globals |= {"CAUSES": CAUSES, "palette": palette, "findings": findings, "shown_points": shown_points}
     templates.filters |= {
-        "bytes": format_bytes,
-        "decimal_bytes": lambda size_bytes: format_bytes(size_bytes, binary=False),
+        "bytes": lambda size_bytes: format_bytes(size_bytes, binary=False),
         "count": format_count,
         "seconds": lambda seconds: format_seconds(seconds).replace("us", "\N{MICRO SIGN}s"),
-        "number": lambda value: f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}",
+        "number": _number,
         "percent": lambda share: f"{share:.0%}" if 0.095 <= share <= 0.99 or share == 1 else f"{share:.1%}",
-        "usd": lambda usd: "unknown" if usd is None else f"${usd:,.0f}" if usd >= 100 else f"${usd:#.3g}",
+        "usd": dollars,
+        "assumed": assumed,
+        "amended": _amended,
         "plain": plain_text,
         "shell": lambda words: plain_text(shlex.join(words)),
     }

@@ -1,14 +1,19 @@
 """One pass through the mesh, step by step, with modelled times."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
+
+import numpy as np
 
 from waferscale.api.describe import describe_step
 from waferscale.report.scene.floor import Programmed
 from waferscale.wafer.analysis.timing import time_pass
-from waferscale.wafer.ir.collectives import root
-from waferscale.wafer.ir.program import Program, Step
-from waferscale.wafer.ir.steps import Collective, KVScatter
+from waferscale.wafer.ir.collectives import root, sends
+from waferscale.wafer.ir.memory import Buffer, Ints, TokenSharding
+from waferscale.wafer.ir.program import Program, Region, Step
+from waferscale.wafer.ir.rings import ring
+from waferscale.wafer.ir.steps import Collective, DistributedGemm, KVScatter, Reduce
 
 
 @dataclass(frozen=True)
@@ -18,7 +23,10 @@ class CoreGroups:
     along_x: bool
     cores: int
     runs: int
-    root: int
+    root: int | None
+    """A ring has none."""
+    sends: Ints | None
+    """These (source, destination) pairs are in an order in which they can run. A multicast has none."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class Event:
     cycles: float
     skipped: bool
     """It is true when no token was routed to this step's experts."""
-    groups: CoreGroups | None
+    groups: tuple[CoreGroups, ...]
     roots: Roots | None
 
 
@@ -75,12 +83,35 @@ def timeline(result: Programmed) -> Timeline:
     return Timeline(program.hardware.clock_hz, program.tokens, sum(run.count for run in result._passes), events)
 
 
-def _groups(step: Step, program: Program) -> CoreGroups | None:
+def _groups(step: Step, program: Program) -> tuple[CoreGroups, ...]:
     region = program.stages[step.stage].region
     if isinstance(step, Collective):
-        lines = step.group
-        return CoreGroups(region.along_mesh_x(lines.axis), lines.cores, lines.runs, root(lines.cores))
-    return CoreGroups(region.transposed, region.rows, 1, root(region.rows)) if isinstance(step, KVScatter) else None
+        group = step.group
+        pairs = sends(step.algorithm, group.cores) if isinstance(step, Reduce) else None
+        return (CoreGroups(region.along_mesh_x(group.axis), group.cores, group.runs, root(group.cores), pairs),)
+    if isinstance(step, DistributedGemm):
+        return tuple(_gemm_round(step, operand, region) for operand in (step.operation.source, step.operation.target))
+    if isinstance(step, KVScatter):
+        return (CoreGroups(region.transposed, region.rows, 1, root(region.rows), None),)
+    return ()
+
+
+def _gemm_round(step: DistributedGemm, operand: Buffer, region: Region) -> CoreGroups:
+    """Give how an operand moves in one round: round its ring or, in SUMMA's middle round, from or to the middle."""
+    sharding = operand.token_sharding
+    assert sharding
+    along_x, cores, runs = region.along_mesh_x(sharding.axis), sharding.cores, step.runs if sharding.axis == "x" else 1
+    if step.algorithm == "summa":
+        pairs = sends("chain", cores) if operand is step.operation.target else None
+        return CoreGroups(along_x, cores, runs, root(cores), pairs)
+    return CoreGroups(along_x, cores, runs, None, _ring_sends(step.algorithm, sharding))
+
+
+@lru_cache(maxsize=64)
+def _ring_sends(algorithm: str, sharding: TokenSharding) -> Ints:
+    """A ring of one core sends nothing."""
+    senders = np.arange(sharding.cores if sharding.cores > 1 else 0)
+    return np.column_stack([senders, ring(algorithm, sharding).successor[senders]])
 
 
 def _roots(step: Step, program: Program) -> Roots | None:

@@ -2,6 +2,7 @@
 
 import html
 import json
+from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
 from xml.etree import ElementTree
@@ -12,7 +13,9 @@ from PIL import Image, ImageColor
 
 import waferscale
 from waferscale.report import palette
-from waferscale.report.scene.floor import floor_plan, pooled_link_bytes
+from waferscale.report.image import write_link_image
+from waferscale.report.image_wafer import max_pooled
+from waferscale.report.scene.floor import floor_plan
 from waferscale.wafer.analysis.traffic import link_bytes
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -66,7 +69,7 @@ def test_a_stage_takes_its_share_of_the_picture(result, tmp_path):
     assert drawn / drawn.sum() == pytest.approx(areas / areas.sum(), abs=0.01)
 
 
-@pytest.mark.parametrize(("colour", "legend"), [("sram", "24 KiB"), ("busy", "busy time"), ("links", "link load")])
+@pytest.mark.parametrize(("colour", "legend"), [("sram", "24,576 B"), ("busy", "busy time"), ("links", "link load")])
 def test_an_svg_has_a_title_and_a_legend(result, tmp_path, colour, legend):
     named = replace(result, settings=replace(result.settings, model="<a>&\x00"))
     named.save_image(tmp_path / "mesh.svg", colour)
@@ -75,9 +78,41 @@ def test_an_svg_has_a_title_and_a_legend(result, tmp_path, colour, legend):
     assert any(legend in each for each in words)
 
 
+def test_a_picture_of_links_has_arrows_coordinates_and_stage_outlines(toy, tmp_path):
+    toy.save_image(tmp_path / "links.svg", "links")
+    svg, loads = ElementTree.parse(tmp_path / "links.svg"), link_bytes(toy._passes, 0)
+    headings = Counter()
+    for polygon in svg.iter(f"{SVG}polygon"):
+        corners = np.array([point.split(",") for point in polygon.get("points").split()], dtype=float)
+        if polygon.get("fill") != palette.IDLE:
+            headings[tuple(np.sign(np.round(corners[3] - (corners[0] + corners[-1]) / 2)))] += 1
+    assert [headings[way] for way in ((1, 0), (-1, 0), (0, 1), (0, -1))] == (loads > 0).sum(axis=(1, 2)).tolist()
+    words = [text.text for text in svg.iter(f"{SVG}text")]
+    assert all(words.count(str(number)) == 2 for number in range(1, 8)) and "embed, layer 0" in words
+    assert sum(rect.get("stroke") == palette.INK for rect in svg.iter(f"{SVG}rect")) == len(toy.stages)
+
+
+def test_bare_link_loads_make_a_picture(tmp_path):
+    loads = np.zeros((4, 2, 3))
+    loads[0, 1, 0] = 0.5
+    write_link_image(tmp_path / "links.svg", loads, "Title", "Detail", "utilisation", "{:.0%}".format)
+    svg = ElementTree.parse(tmp_path / "links.svg")
+    fills = Counter(polygon.get("fill") for polygon in svg.iter(f"{SVG}polygon"))
+    assert fills == {palette.SHADES[-1]: 1, palette.IDLE: 13}
+    assert "50%" in [text.text for text in svg.iter(f"{SVG}text")]
+
+
+def test_a_picture_shows_dead_cores(tmp_path):
+    waferscale.map_model("toy", hw="teach", dead_cores="3,4;3,6").save_image(tmp_path / "dead.svg")
+    svg = ElementTree.parse(tmp_path / "dead.svg")
+    assert sum(each.get("fill") == palette.DEAD for each in svg.iter(f"{SVG}polygon")) == 2 + 1  # One is the legend's.
+    assert "lost to dead cores" in [text.text for text in svg.iter(f"{SVG}text")]
+
+
 def test_pooling_keeps_the_busiest_link_of_each_square(gpt2):
     width, height = floor_plan(gpt2).view
-    loads, pooled = link_bytes(gpt2._passes, 0), pooled_link_bytes(gpt2, 0, (width, height), 7)
+    loads = link_bytes(gpt2._passes, 0)
+    pooled = max_pooled(loads[:, :height, :width], 7)
     assert width * height < gpt2._hardware.cores and loads[:, :height, :width].sum() == loads.sum()
     for way, y, x in np.ndindex(pooled.shape):
         assert pooled[way, y, x] == loads[way, 7 * y : 7 * y + 7, 7 * x : 7 * x + 7].max()

@@ -1,10 +1,10 @@
 """The report in real Chromium, used as a person would use it."""
 
+import re
 import shlex
 
 import numpy as np
 import pytest
-from browser import Report, chromium
 
 import waferscale
 from waferscale.api.describe import core_map
@@ -50,42 +50,6 @@ TOUR = """(places) => places.map(([wafer, x, y]) => {
 })"""
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as opened:
-        yield opened
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a result's report. Any console message or request fails the test."""
-    opened = []
-
-    def open_report(result, **options):
-        path = tmp_path / f"{len(opened)}.html"
-        if isinstance(result, str):
-            path.write_text(result, encoding="utf-8")
-        else:
-            result.save_html(path)
-        opened.append(Report(browser, path, **options))
-        return opened[-1]
-
-    yield open_report
-    for report in opened:
-        report.page.close()
-        assert report.problems == []
-
-
-@pytest.fixture(scope="module")
-def toy():
-    return waferscale.map_model("toy", hw="teach", layers_per_stage=1, program=True)
-
-
-@pytest.fixture(scope="module")
-def llama():
-    return waferscale.map_model("llama-3.1-70b", wafers=4)
-
-
 def number(text):
     return int(text.replace(",", ""))
 
@@ -108,7 +72,9 @@ def test_cores_and_links_equal_the_analysis(show, name):
     loads = [link_bytes(result._passes, wafer) for wafer in range(result.wafers)]
     corners = [(s.wafer, s.x + s.width - 1, s.y + s.height - 1) for s in result.stages[:4]]
     places = corners + np.random.default_rng(0).integers((result.wafers, *result.settings.mesh), size=(12, 3)).tolist()
-    for (wafer, x, y), shown in zip(places, show(result).page.evaluate(TOUR, places), strict=True):
+    report = show(result)
+    assert ("MoE routing is assumed to be balanced" in report.text("main")) == (name == "experts")
+    for (wafer, x, y), shown in zip(places, report.js(TOUR, places), strict=True):
         assert shown["memory"] == memory_rows(plain(core_map(program, wafer, x, y)))
         assert list(map(number, shown["links"])) == loads[wafer][:, y, x].tolist()
 
@@ -121,12 +87,12 @@ def test_the_verdict_is_the_json(show, toy):
     assert f"Limited by modelled {data['timing']['limit']} {data['timing']['cycles_per_token']:,.0f} cycles" in tiles
     assert "Traffic modelled" in tiles
     assert shlex.split(report.text("#command")) == data["command"]
-    sent = {row[0]: number(row[3]) for row in report.rows("section:has(h2:has-text('Traffic by collective'))")}
+    sent = {row[0]: number(row[3]) for row in report.rows("section:has(+ #hottest)")}
     assert sent == {kind: volume["bytes"] for kind, volume in data["traffic"]["by_kind"].items()}
 
 
 def test_zoom_then_click_a_core_and_a_link(show, llama):
-    report = show(llama)
+    report = show(llama, size=(1440, 900))
     report.page.hover("#viewport", position={"x": 150, "y": 240})
     report.page.mouse.wheel(0, -200)
     report.page.dblclick("#viewport", position={"x": 150, "y": 240})
@@ -166,7 +132,7 @@ def test_the_slider_and_play_drive_the_map(show, toy):
         assert report.pixels("#motion", palette.KINDS[kind]) == 0
         report.page.fill("#slider", str(index))
         assert report.pixels("#motion", palette.KINDS[kind]) > 0
-        assert report.text("#step") == step.operator + kind + step.description
+        assert report.text("#step").startswith(step.operator + kind + step.description)
         assert f"step {index + 1} of {len(toy.program)} · {step.cycles:,.0f} cycles" in report.text("#clock")
     report.page.select_option("#speed", "200")
     report.page.click("#play")
@@ -178,17 +144,17 @@ def test_the_slider_and_play_drive_the_map(show, toy):
 
 def test_the_keyboard_alone_will_do(show, toy):
     report = show(toy, size=(700, 800))
-    report.go_to(0, 7, 6)
+    report.find("7,6")
     for key in ("ArrowDown", "ArrowDown", "ArrowRight", "ArrowLeft"):  # Two of them meet the edge.
         report.page.keyboard.press(key)
     assert report.text("#selected") == "Core (6, 7)"
     report.page.keyboard.press("Escape")
     assert len(report.rows("#stages")) == len(toy.stages)
-    report.go_to(0, 8, 0)
-    assert "to 7,7,0" in report.page.eval_on_selector("#goto", "input => input.validationMessage")
+    report.find("8,0")
+    assert "to 7,7," in report.page.eval_on_selector("#goto", "input => input.validationMessage")
     report.page.press("[value=stage]", "ArrowRight")
     report.drawn()
-    assert "48 KiB" in report.text("#legend")
+    assert "49,152 B" in report.text("#legend")
 
 
 def test_a_prompt_stays_text(show):
@@ -215,11 +181,28 @@ def test_a_fit_failure_has_its_reasons_and_remedies(show, options):
         waferscale.map_model("toy", hw="teach", **options)
     failure, report = caught.value.result.failure, show(caught.value.result)
     report.click_map()
-    assert report.text(".verdict") == "Does not fit on 1 wafer"
+    wafers = "any number of wafers" if failure.reason == "core_budget" else "1 wafer"
+    assert report.text(".verdict") == f"Does not fit on {wafers}"
+    needed = re.search(r"Wafers needed (more than )?(\d+)", report.words(".tiles"))
+    assert (needed is None) if failure.reason == "core_budget" else int(needed[2]) + bool(needed[1]) > 1
     assert report.text("#message") == failure.message
-    assert report.page.locator(".remedy code").all_inner_texts() == [shlex.join(r.args) for r in failure.remedies]
+    for command, remedy in zip(report.texts(".remedy pre"), failure.remedies, strict=True):
+        words = shlex.split(command)
+        given = caught.value.result.command[3:] + remedy.args
+        assert words[:3] == ["waferscale", "map", "toy"]
+        assert list(zip(words[3::2], words[4::2], strict=True)) == list(
+            dict(zip(given[::2], given[1::2], strict=True)).items()
+        )
     assert (report.pixels("#mesh", palette.STAGES[0]) > 0) == bool(failure.placed)
     assert ("found no room" in report.text("#legend")) == (failure.reason != "core_budget")
+
+
+def test_the_map_settles_though_its_legend_wraps(show):
+    mesh = waferscale.Mesh(8, 4)
+    mesh.multicast(mesh.vector("signal", np.arange(32)), along="y")
+    report = show(mesh.run())
+    box = report.boxes("#viewport")
+    assert report.pixels("#mesh", palette.SHADES[-1]) > 0 and report.boxes("#viewport") == box
 
 
 def test_a_students_program_in_a_notebook(show):
@@ -237,20 +220,19 @@ def test_a_students_program_in_a_notebook(show):
     assert notebook.page.eval_on_selector("iframe", "frame => frame.contentDocument") is None
 
 
-def test_a_comparison_plots_every_point(show):
-    result = waferscale.compare("toy", hw="wse3,h100", mesh="16x16")
-    report = show(result)
-    points = [point for curve in result.curves for point in curve.points]
-    places = report.page.eval_on_selector_all(".marker", "all => all.map(m => [m.x.baseVal.value, m.y.baseVal.value])")
+def test_a_comparison_plots_every_point(show, comparison):
+    report = show(comparison)
+    points = [point for curve in comparison.curves for point in curve.points]
+    places = report.each(".broad .marker:not(.cited)", "(m) => [m.x.baseVal.value, m.y.baseVal.value]")
     x, y = np.transpose(places)
     assert np.corrcoef(x, np.log([point.tokens_per_s for point in points]))[0, 1] > 0.9999
     assert np.corrcoef(y, np.log([point.usd_per_million_tokens for point in points]))[0, 1] < -0.9999
-    speeds = [number(row[4]) for row in report.rows(".points >> nth=0 >>")]
-    assert speeds == [round(point.tokens_per_s) for point in result.curves[0].points]
+    speeds = [number(row[1]) for row in report.rows(".cards > :first-child")]
+    assert speeds == [round(point.tokens_per_s) for point in comparison.curves[0].points]
 
 
 def test_hardware_with_no_price_is_left_off_the_chart(show):
     result = waferscale.compare("toy", hw="teach,h100")
     report = show(result)
-    assert report.page.locator(".marker").count() == len(result.curves[1].points)
+    assert report.page.locator(".broad .marker:not(.cited)").count() == len(result.curves[1].points)
     assert "Its price is unknown" in report.text(".reading")

@@ -10,7 +10,7 @@ class Camera {
   constructor(viewport) {
     this.viewport = viewport;
     this.slots = floor.wafers + floor.missing.length;
-    this.showAll();
+    this.goHome();
   }
 
   get closeUp() {
@@ -22,20 +22,21 @@ class Camera {
     this.width = this.viewport.clientWidth;
     this.height = this.viewport.clientHeight;
     const room = (pixels, count, gap, cores) => Math.max(pixels - MARGIN - count * gap, count) / (count * cores);
+    const tall = floor.height + LOST_ROWS;
     this.pitch = 0;
     for (let columns = this.slots; columns > 0; columns--) {
       const rows = Math.ceil(this.slots / columns);
       const pitch = Math.min(
         room(this.width, columns, MARGIN, floor.width),
-        room(this.height, rows, TITLE_HEIGHT, floor.height),
+        room(this.height, rows, TITLE_HEIGHT, tall),
       );
       if (pitch >= this.pitch) Object.assign(this, { pitch, columns, rows });
     }
     this.leastPitch = this.pitch = Math.min(this.pitch, MOST_PITCH);
     this.strideX = floor.width + MARGIN / this.pitch;
-    this.strideY = floor.height + TITLE_HEIGHT / this.pitch;
+    this.strideY = tall + TITLE_HEIGHT / this.pitch;
     this.extentX = (this.columns - 1) * this.strideX + floor.width;
-    this.extentY = (this.rows - 1) * this.strideY + floor.height;
+    this.extentY = (this.rows - 1) * this.strideY + tall;
     this.centreX = this.extentX / 2;
     this.centreY = (this.extentY - (TITLE_HEIGHT - MARGIN) / this.pitch) / 2;
   }
@@ -66,7 +67,7 @@ class Camera {
       y = Math.max(Math.floor(-top / this.pitch), 0);
     const width = Math.min(Math.ceil((this.width - left) / this.pitch), floor.width) - x;
     const height = Math.min(Math.ceil((this.height - top) / this.pitch), floor.height) - y;
-    return width > 0 && height > 0 ? { wafer, x, y, width, height } : null;
+    return width > 0 && height > -LOST_ROWS ? { wafer, x, y, width, height: Math.max(height, 0) } : null;
   }
 
   /** The core under a point or, in the gaps of a close-up, the link. */
@@ -111,12 +112,38 @@ class Camera {
     this.pan((this.width / 2 - screenX) * (growth - 1), (this.height / 2 - screenY) * (growth - 1));
   }
 
-  /** Centres a box, as large as fits but with at most `mostPitch`. */
-  frame({ wafer, x, y, width = 1, height = 1 }, mostPitch = MOST_PITCH) {
-    const pitch = Math.min((0.78 * this.width) / width, (0.9 * this.height) / height, mostPitch);
+  /** The screen rectangle round some boxes, which may be on different wafers, as [left, top, right, bottom]. */
+  bounds(boxes) {
+    const each = boxes.map((box) => this.rectangle({ width: 1, height: 1, ...box }));
+    const least = (side) => Math.min(...each.map((edges) => edges[side]));
+    const most = (side) => Math.max(...each.map((edges) => edges[side] + edges[side + 2]));
+    return [least(0), least(1), most(0), most(1)];
+  }
+
+  showsAllOf(boxes) {
+    const [left, top, right, bottom] = this.bounds(boxes);
+    return left >= 0 && top >= 0 && right <= this.width && bottom <= this.height;
+  }
+
+  showsSomeOf(boxes) {
+    const [left, top, right, bottom] = this.bounds(boxes);
+    return right > 0 && bottom > 0 && left < this.width && top < this.height;
+  }
+
+  /** Centres some boxes, as large as fits but with at most `mostPitch`. */
+  frame(boxes, mostPitch = MOST_PITCH) {
+    const [left, top, right, bottom] = this.bounds(boxes);
+    const growth = Math.min((0.78 * this.width) / (right - left), (0.9 * this.height) / (bottom - top));
+    const pitch = Math.min(this.pitch * growth, mostPitch);
     if (pitch <= this.leastPitch) return this.showAll();
+    this.pan((this.width - left - right) / 2, (this.height - top - bottom) / 2);
     this.pitch = pitch;
-    const [screenX, screenY] = this.point(wafer, x + width / 2, y + height / 2);
-    this.pan(this.width / 2 - screenX, this.height / 2 - screenY);
+  }
+
+  /** The first view is all the wafers, or the corner of one that a small model takes. */
+  goHome() {
+    const [width, height] = floor.view;
+    this.showAll();
+    if (width * height < floor.width * floor.height) this.frame([{ wafer: 0, x: 0, y: 0, width, height }]);
   }
 }

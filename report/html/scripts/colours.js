@@ -16,29 +16,47 @@ function stagePaint(index, mode) {
 
 const linkShare = (bytes) => bytes / scene.traffic.max_link_bytes;
 
-function showLegend(mode, closeUp) {
+const USES_HERE = Object.keys(palette.uses).filter((use) =>
+  floor.stages.some((stage) => Object.fromEntries(usesOf(stage))[use]),
+);
+const ABBREVIATIONS = [
+  [/\*/, "* = only a part"],
+  [/\bE\b/, "E = embedding"],
+  [/\bH\b/, "H = LM head"],
+]
+  .filter(([mark]) => floor.labels.some((labels) => mark.test(labels.at(-1))))
+  .map(([, meaning]) => meaning);
+
+function showLegend(mode, { closeUp, pitch }) {
+  const hatched = (kind, words) => element("span", {}, element("i", { className: `swatch ${kind}` }), words);
   const key = (colour, words) => element("span", {}, swatch(colour), words);
   const ramp = element("i", { className: "ramp", style: `background:linear-gradient(to right,${palette.ramp})` });
   const scale = (title, top) => [element("span", {}, "0", ramp, top), element("span", {}, title)];
   const entries = {
     stage: () => [element("span", {}, ...floor.stages.slice(0, 3).map((_, i) => swatch(stageColour(i))), "stages")],
-    sram: () => scale("SRAM used on each core", size(floor.sram_bytes)),
+    sram: () => scale("SRAM used on each core", `${whole(floor.sram_bytes)} B`),
     busy: () => scale("busy time (modelled)", duration(busiestCycles)),
     links: () => scale(closeUp ? "on each link" : "on the busiest link nearby", size(scene.traffic.max_link_bytes)),
   }[mode]();
-  if (closeUp && scene.memory) entries.push(...Object.entries(palette.uses).map(([use, colour]) => key(colour, useName(use))));
+  if (closeUp && scene.memory) entries.push(...USES_HERE.map((use) => key(palette.uses[use], useName(use))));
   else entries.push(key(palette.idle, mode === "links" ? "no traffic" : "unused cores"));
   if (floor.missing.length) {
     const shown = floor.missing.length < floor.overflow_wafers ? `, of which ${floor.missing.length} are drawn` : "";
-    const words = `what found no room: ${Number(floor.overflow_wafers.toPrecision(3))} wafers${shown}`;
-    entries.push(element("span", {}, element("i", { className: "swatch overflow" }), words));
+    entries.push(
+      hatched("overflow", `what found no room: ${Number(floor.overflow_wafers.toPrecision(3))} wafers${shown}`),
+    );
   }
+  if (deadCores.length) entries.push(key(palette.dead, `dead cores${showsDeadCores(pitch) ? "" : ", on zooming in"}`));
+  if (LOST_ROWS) entries.push(hatched("lost", "rows lost"));
+  if (!closeUp && mode !== "links") entries.push(...ABBREVIATIONS.map((words) => element("span", {}, words)));
   byId("legend").replaceChildren(...entries);
+  // It never shrinks, or its height and the zoom that fits the map could keep changing each other.
+  byId("legend").style.minHeight = `${byId("legend").offsetHeight}px`;
 }
 
 /** A bar of 1, 10, 100, ... cores. */
 function showScale(pitch) {
   const cores = 10 ** Math.max(Math.floor(Math.log10(160 / pitch)), 0);
   const ruler = element("i", { className: "ruler", style: `width:${cores * pitch}px` });
-  byId("scale").replaceChildren(ruler, `${whole(cores)} ${cores > 1 ? "cores" : "core"}`);
+  byId("scale").replaceChildren(ruler, counted(cores, "core"));
 }

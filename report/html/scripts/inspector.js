@@ -1,5 +1,5 @@
 // The panel beside the map: the list of stages, a core's memory map, or what crosses a link.
-// `go` has the explorer's `select(place)`, `visit(place)` and `frame(box)`.
+// `go` has the explorer's `select(place)`, `visit(place)`, `showStages(selection)` and `timeline`.
 
 const ARROWS = ["→", "←", "↓", "↑"];
 const placeName = ({ wafer, x, y }) => `(${x}, ${y})${floor.wafers > 1 ? ` on wafer ${wafer}` : ""}`;
@@ -12,8 +12,11 @@ function table(id, heads, rows) {
 }
 
 function showSelection(selection, go) {
-  const panel = !selection ? stagesPanel : selection.direction === undefined ? corePanel : linkPanel;
+  const isPlace = selection && !selection.stages;
+  const panel = !isPlace ? stagesPanel : selection.direction === undefined ? corePanel : linkPanel;
   byId("inspector").replaceChildren(...panel(selection, go));
+  // A click in the list of stages leaves the list where it was.
+  if (!selection?.stages || selection.layer !== undefined) byId("inspector").scrollTop = 0;
 }
 
 function heading(words, go) {
@@ -25,22 +28,37 @@ function heading(words, go) {
   );
 }
 
-function stagesPanel(_, go) {
-  const rows = floor.stages.map((stage, index) => [
-    [action(() => go.frame(stage), swatch(stageColour(index)), floor.labels[index])],
-    `${stage.width} × ${stage.height}`,
-    percent(stage.used_bytes / floor.sram_bytes),
-    duration(stage.busy_cycles),
-  ]);
-  return [
-    element("h2", {}, "Stages"),
-    element(
-      "p",
-      { className: "ends" },
-      "Scroll to zoom and drag to move. Click a core for its memory, or an arrow between cores for its traffic.",
-    ),
-    table("stages", ["", "cores", "SRAM", "busy"], rows),
-  ];
+/** Lists every stage, or those of the layer that was asked for. */
+function stagesPanel(selection, go) {
+  const layer = selection?.layer,
+    onWafers = floor.wafers > 1;
+  const rows = (layer === undefined ? [...floor.stages.keys()] : selection.stages).map((index) => {
+    const stage = floor.stages[index],
+      name = action(() => go.showStages({ stages: [index] }), swatch(stageColour(index)), floor.labels[index][0]);
+    name.title = `Stage ${index}: ${stage.name}`;
+    return [
+      [name],
+      ...(onWafers ? [`${stage.wafer}`] : []),
+      `${stage.width}×${stage.height}`,
+      percent(stage.used_bytes / floor.sram_bytes),
+      duration(stage.busy_cycles),
+    ];
+  });
+  const list = table("stages", ["", ...(onWafers ? ["wafer"] : []), "cores", "SRAM", "busy"], rows);
+  if (layer !== undefined) {
+    const first = scene.timeline.events.indexOf(stepsOfLayer(layer)[0]);
+    const names = selection.stages.map((index) => element("p", {}, `Stage ${index}: ${floor.stages[index].name}`));
+    return [
+      heading(`Layer ${layer}`, go),
+      list,
+      ...names,
+      action(() => go.timeline.seek(first), "Go to its first step"),
+    ];
+  }
+  const hint = matchMedia("(pointer: coarse)").matches
+    ? "Pinch to zoom, and move with two fingers. Tap a core for its memory, or an arrow between cores for its traffic."
+    : "Scroll to zoom and drag to move. Click a core for its memory, or an arrow between cores for its traffic.";
+  return [element("h2", {}, "Stages"), element("p", { className: "ends" }, hint), list];
 }
 
 function corePanel(core, go) {
@@ -77,11 +95,14 @@ function corePanel(core, go) {
   return [
     title,
     element("p", {}, `Stage ${index}: ${stage.name}`),
+    ...physicalPlace(core).map((words) => element("p", {}, words)),
     element("div", { className: "stack" }, ...uses.map(part)),
     element(
       "p",
       { className: "ends" },
-      ...uses.map(([use, bytes]) => element("span", {}, swatch(palette.uses[use]), `${useName(use)} ${size(bytes)}`)),
+      ...uses.map(([use, bytes]) =>
+        element("span", {}, swatch(palette.uses[use]), `${useName(use)} ${whole(bytes)} B`),
+      ),
     ),
     leaving,
     table("memory", ["holds", "address", "bytes"], rows),

@@ -1,17 +1,17 @@
-// The explorer's state, and the pointer and keys that change it.
+// The explorer's state, and the keys and controls that change it.
 
 const VISIT_PITCH = 76;
-const DRAG_PIXELS = 4;
 
 class Explorer {
+  /** It is null, a core, a link, or some `stages` and perhaps the `layer` that they hold. */
   selection = null;
+  #followed = null;
+  #wasStepping = false;
   #mapIsStale = true;
   #frameIsAsked = false;
 
   constructor() {
     this.camera = new Camera(byId("viewport"));
-    const [width, height] = floor.view;
-    if (width * height < floor.width * floor.height) this.camera.frame({ wafer: 0, x: 0, y: 0, width, height });
     this.timeline = scene.timeline ? new Timeline(() => this.#askFrame()) : null;
     // One stage is one flat colour, so its links say more.
     this.mode = scene.links && floor.stages.length === 1 ? "links" : "stage";
@@ -26,15 +26,34 @@ class Explorer {
 
   /** Selects a core or a link, and brings it into a close-up. */
   visit(place) {
-    this.camera.frame(place, this.camera.closeUp ? this.camera.pitch : VISIT_PITCH);
+    this.camera.frame([place], this.camera.closeUp ? this.camera.pitch : VISIT_PITCH);
     this.select(place);
     this.redraw();
     byId("viewport").focus();
   }
 
-  frame(box) {
-    this.camera.frame(box);
+  /** Outlines the `stages` of a selection, and brings them into view. */
+  showStages(selection) {
+    this.camera.frame(selection.stages.map((index) => floor.stages[index]));
+    this.select(selection);
     this.redraw();
+  }
+
+  /** Moves the view to a step's stages. While the steps stay there, the reader's own zoom is left alone. */
+  #follow(moment) {
+    const { camera } = this,
+      last = this.#followed;
+    this.#followed = byId("follow").checked ? moment : null;
+    if (!byId("follow").checked || moment?.event === last?.event) return;
+    byId("hover").hidden = true;
+    if (!moment) camera.goHome();
+    else {
+      const boxes = moment.stages.map((index) => floor.stages[index]),
+        stayed = `${moment.stages}` === `${last?.stages}`;
+      if (stayed ? camera.showsSomeOf(boxes) : camera.closeUp && camera.showsAllOf(boxes)) return;
+      camera.frame(boxes);
+    }
+    this.#mapIsStale = true;
   }
 
   colourBy(mode) {
@@ -44,6 +63,7 @@ class Explorer {
   }
 
   redraw() {
+    byId("hover").hidden = true;
     this.#mapIsStale = true;
     this.#askFrame();
   }
@@ -57,12 +77,16 @@ class Explorer {
   #draw(now) {
     const { camera, timeline } = this;
     this.#frameIsAsked = false;
-    if (this.#mapIsStale) {
-      this.#mapIsStale = !drawMap(camera, this.mode);
-      showLegend(this.mode, camera.closeUp);
+    timeline?.advance(now);
+    if (timeline) this.#follow(timeline.moment);
+    // A reader who selects something is looking at the map again, and gets its links back.
+    const stepping = Boolean(timeline?.moment) && !this.selection;
+    if (this.#mapIsStale || stepping !== this.#wasStepping) {
+      this.#wasStepping = stepping;
+      this.#mapIsStale = !drawMap(camera, this.mode, stepping);
+      showLegend(this.mode, camera);
       showScale(camera.pitch);
     }
-    timeline?.advance(now);
     timeline?.draw();
     drawMotion(camera, timeline?.moment, this.selection);
     if (this.#mapIsStale || timeline?.playing) this.#askFrame();
@@ -70,52 +94,11 @@ class Explorer {
   }
 }
 
-function listenToPointer(explorer) {
-  const { camera } = explorer,
-    viewport = byId("viewport"),
-    hover = byId("hover");
-  let press = null;
-  viewport.onpointerdown = ({ clientX, clientY, pointerId, button }) => {
-    if (button) return;
-    press = { x: clientX, y: clientY, dragged: false };
-    viewport.setPointerCapture(pointerId);
-  };
-  viewport.onpointermove = ({ clientX, clientY, offsetX, offsetY }) => {
-    if (press && (press.dragged || Math.hypot(clientX - press.x, clientY - press.y) > DRAG_PIXELS)) {
-      camera.pan(clientX - press.x, clientY - press.y);
-      press = { x: clientX, y: clientY, dragged: true };
-      explorer.redraw();
-    }
-    const place = press ? null : camera.pick(offsetX, offsetY);
-    hover.hidden = !place;
-    if (!place) return;
-    hover.textContent = hoverText(place);
-    hover.style.left = `${Math.min(offsetX + 14, camera.width - hover.offsetWidth)}px`;
-    hover.style.top = `${offsetY + (offsetY + 70 > camera.height ? -56 : 16)}px`;
-  };
-  viewport.onpointerup = ({ offsetX, offsetY }) => {
-    if (press && !press.dragged) explorer.select(camera.pick(offsetX, offsetY));
-    press = null;
-  };
-  viewport.onpointercancel = () => (press = null);
-  viewport.onpointerleave = () => (hover.hidden = true);
-  viewport.ondblclick = ({ offsetX, offsetY }) => {
-    camera.zoom(4, offsetX, offsetY);
-    explorer.redraw();
-  };
-  viewport.onwheel = (wheel) => {
-    if (wheel.deltaY > 0 && camera.pitch === camera.leastPitch) return; // All is shown, so the page may scroll.
-    wheel.preventDefault();
-    camera.zoom(2 ** -clamp(wheel.deltaY / (wheel.deltaMode ? 6 : 200), -1, 1), wheel.offsetX, wheel.offsetY);
-    hover.hidden = true;
-    explorer.redraw();
-  };
-}
-
 function listenToKeys(explorer) {
   const { camera } = explorer;
   function move(direction) {
-    if (!explorer.selection) return camera.pan(...HEADINGS[direction].map((step) => -80 * step));
+    if (!explorer.selection || explorer.selection.stages)
+      return camera.pan(...HEADINGS[direction].map((step) => -80 * step));
     const next = farEnd({ ...explorer.selection, direction });
     if (onMesh(next)) explorer.visit(next);
   }
@@ -139,7 +122,6 @@ function listenToKeys(explorer) {
     if (!keys[press.key] || press.ctrlKey || press.metaKey || press.altKey) return;
     press.preventDefault();
     keys[press.key]();
-    byId("hover").hidden = true;
     explorer.redraw();
   };
   for (const [id, act] of [
@@ -156,16 +138,7 @@ function listenToKeys(explorer) {
 
 function listenToControls(explorer) {
   byId("modes").onchange = ({ target }) => explorer.colourBy(target.value);
-  byId("goto").onkeydown = (press) => {
-    if (press.key !== "Enter") return;
-    press.preventDefault();
-    const [, x, y, wafer] = (press.target.value.match(/^\s*(\d+)[\s,]+(\d+)(?:[\s,]+(\d+))?\s*$/) ?? []).map(Number);
-    const core = { wafer: wafer || 0, x, y },
-      exists = onMesh(core) && core.wafer < floor.wafers;
-    const last = `${floor.width - 1},${floor.height - 1},${floor.wafers - 1}`;
-    press.target.setCustomValidity(exists ? "" : `Give X,Y or X,Y,WAFER, from 0,0,0 to ${last}.`);
-    if (press.target.reportValidity()) explorer.visit(core);
-  };
+  listenToFind(explorer);
   for (const button of document.querySelectorAll("[data-link]")) {
     const [wafer, x, y, direction] = button.dataset.link.split(",");
     button.onclick = () => {
@@ -184,4 +157,5 @@ explorer.select(null);
 new ResizeObserver(() => {
   explorer.camera.resize();
   explorer.redraw();
+  if (scene.defects) drawPhysicalMesh(byId("physical"));
 }).observe(byId("viewport"));

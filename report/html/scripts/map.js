@@ -4,8 +4,11 @@ const HEAT_BUDGET_MS = 120;
 const LEAST_HEAT_PIXELS = 1.5;
 const LOCATOR_PIXELS = 90;
 
-/** Returns false when it ran out of time for some wafer's link loads, and wants another frame. */
-function drawMap(camera, mode) {
+/**
+ * While `stepping`, a close-up leaves its links out, so that the step's own arrows stand out.
+ * Returns false when it ran out of time for some wafer's link loads, and wants another frame.
+ */
+function drawMap(camera, mode, stepping) {
   const pen = freshPen(byId("mesh")),
     started = performance.now();
   let complete = true;
@@ -13,12 +16,13 @@ function drawMap(camera, mode) {
     const box = camera.visible(wafer);
     if (!box) continue;
     if (wafer >= floor.wafers) drawMissing(pen, camera, wafer);
-    else if (camera.closeUp) drawCloseUp(pen, camera, box, mode);
+    else if (camera.closeUp) drawCloseUp(pen, camera, box, mode, stepping);
     else {
       const ready = mode !== "links" || heatOfWafer.has(wafer) || performance.now() - started < HEAT_BUDGET_MS;
       if (ready) drawWafer(pen, camera, box, mode);
       complete &&= ready;
     }
+    if (wafer < floor.wafers) drawDefects(pen, camera, wafer);
     const [left, top, room] = camera.rectangle({ wafer });
     const [names, colour] =
       wafer < floor.wafers ? [[`wafer ${wafer}`, `${wafer}`], palette.muted] : [["overflow"], palette.overflow];
@@ -33,7 +37,7 @@ function drawLocator(pen, camera) {
   const wafer = camera.pick(camera.width / 2, camera.height / 2)?.wafer ?? 0,
     seen = camera.visible(wafer);
   if (!seen) return;
-  const scale = LOCATOR_PIXELS / Math.max(floor.width, floor.height);
+  const scale = Math.min(LOCATOR_PIXELS, camera.width / 7) / Math.max(floor.width, floor.height);
   const width = Math.max(floor.width * scale, 50),
     left = camera.width - width - 18,
     top = 30;
@@ -100,7 +104,7 @@ function nameStage(pen, camera, index, mode) {
     width = Math.min(x + fullWidth, camera.width) - left;
   const top = Math.max(y, 0),
     height = Math.min(y + fullHeight, camera.height) - top;
-  const upright = width < 80 && height > 1.5 * width;
+  const upright = width < 110 && height > 1.2 * width;
   const [room, depth] = upright ? [height - 6, width] : [width - 6, height];
   if (depth < 13 || room < 20) return;
   pen.save();
@@ -108,17 +112,18 @@ function nameStage(pen, camera, index, mode) {
   if (upright) pen.rotate(-Math.PI / 2);
   const two = depth > 40,
     px = depth > 40 && room > 110 ? 15 : 12;
-  label(pen, labelsOf(index), 0, two ? -9 : 0.5, { room, px, colour: ink, bold: true });
+  label(pen, floor.labels[index], 0, two ? -9 : 0.5, { room, px, colour: ink, bold: true });
   if (two) label(pen, [value], 0, 10, { room, px: px - 1, colour: ink });
   pen.restore();
 }
 
-function drawCloseUp(pen, camera, box, mode) {
+function drawCloseUp(pen, camera, box, mode, stepping) {
   const loads = scene.links && loadsIn(box);
   for (let y = box.y, i = 0; y < box.y + box.height; y++) {
     for (let x = box.x; x < box.x + box.width; x++, i++) {
       const core = { wafer: box.wafer, x, y };
       drawCore(pen, camera, core, mode);
+      if (stepping) continue;
       DIRECTIONS.forEach((_, direction) => {
         const link = { ...core, direction },
           bytes = loads?.[direction][i];
@@ -141,7 +146,7 @@ function coreSquare(camera, { wafer, x, y }) {
 function drawCore(pen, camera, core, mode) {
   const index = stageAt(core),
     [left, top, side] = coreSquare(camera, core);
-  const plain = { fill: index < 0 ? palette.idle : "#dbe3ee", ink: palette.ink };
+  const plain = { fill: index < 0 ? palette.idle : palette.core, ink: palette.ink };
   const { fill, ink } = index < 0 || mode === "links" ? plain : stagePaint(index, mode);
   pen.fillStyle = fill;
   pen.beginPath();
@@ -167,13 +172,18 @@ function drawCore(pen, camera, core, mode) {
 function drawMissing(pen, camera, slot) {
   const [left, top, width, height] = camera.rectangle({ wafer: slot });
   const filled = Math.max(height * floor.missing[slot - floor.wafers], 2);
-  pen.save();
-  Object.assign(pen, { strokeStyle: palette.overflow, fillStyle: "#fdeee6", lineWidth: 1.5 });
+  hatch(pen, camera, [left, top, width, filled], palette.overflow, "#fdeee6");
   pen.setLineDash([6, 4]);
+  Object.assign(pen, { strokeStyle: palette.overflow, lineWidth: 1.5 });
   pen.strokeRect(left, top, width, height);
   pen.setLineDash([]);
+}
+
+function hatch(pen, camera, rectangle, strokeStyle, fillStyle) {
+  pen.save();
+  Object.assign(pen, { strokeStyle, fillStyle, lineWidth: 1.5 });
   pen.beginPath();
-  pen.rect(left, top, width, filled);
+  pen.rect(...rectangle);
   pen.fill();
   pen.clip();
   pen.beginPath();

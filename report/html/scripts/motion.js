@@ -1,93 +1,37 @@
 // The layer over the map: the step that the timeline is at, and the selection.
-// Arrows show a step's direction and extent. They do not replay its wavelets.
+// Arrows show a step's messages. They do not replay its wavelets.
 
-const ARROW_SPACING = 22;
-
-/** `moment` is null, or an `event` with its `transfer` and its `progress` from 0 to 1. */
+/** `moment` is null, or an `event` with its `transfer`, its `stages` and its `progress` from 0 to 1. */
 function drawMotion(camera, moment, selection) {
   const pen = freshPen(byId("motion"));
   if (moment) drawStep(pen, camera, moment);
   if (selection) drawSelection(pen, camera, selection);
 }
 
-function drawStep(pen, camera, { event, transfer, progress }) {
+function drawStep(pen, camera, { event, transfer, stages, progress }) {
   const stage = floor.stages[event.stage],
     colour = palette.kinds[event.kind];
-  const active = (transfer?.stages ?? [event.stage]).map((index) => camera.rectangle(floor.stages[index], 3));
+  const active = stages.map((index) => camera.rectangle(floor.stages[index], 3));
   pen.fillStyle = "rgb(255 255 255 / 0.35)";
   pen.fillRect(0, 0, camera.width, camera.height);
   for (const rectangle of active) {
     pen.clearRect(...rectangle);
-    pen.fillStyle = `rgb(255 255 255 / ${camera.closeUp ? 0.5 : 0.55})`;
+    pen.fillStyle = `rgb(255 255 255 / ${camera.closeUp ? 0.3 : 0.55})`;
     pen.fillRect(...rectangle);
     Object.assign(pen, { strokeStyle: colour, lineWidth: 3 });
     pen.strokeRect(...rectangle);
   }
   if (event.skipped) return;
   if (transfer) drawTransfer(pen, camera, transfer, progress, colour);
-  else if (event.kind === "shift") drawShift(pen, camera, stage, progress, colour);
   for (const cores of event.roots?.lines.map((line) => lineOf(stage, event.roots.along_x, line)) ?? [stage]) {
-    if (event.groups) drawCollective(pen, camera, cores, event, progress, colour);
-    else if (event.kind === "compute") drawCompute(pen, camera, cores, progress, colour);
-  }
-}
-
-/** Some of a stage's lines, evenly spaced, among those on the screen. `at(line, core)` is a core's centre. */
-function linesOf(camera, stage, alongX) {
-  const box = camera.visible(stage.wafer),
-    lines = [];
-  const [start, count] = alongX ? ["y", "height"] : ["x", "width"];
-  const stride = Math.min(Math.ceil(ARROW_SPACING / camera.pitch), stage[count]);
-  for (let line = stage[start] + (stride >> 1); box && line < stage[start] + stage[count]; line += stride) {
-    if (line >= box[start] && line < box[start] + box[count]) lines.push(line);
-  }
-  const at = (line, core) =>
-    alongX
-      ? camera.point(stage.wafer, stage.x + core + 0.5, line + 0.5)
-      : camera.point(stage.wafer, line + 0.5, stage.y + core + 0.5);
-  return { lines, at };
-}
-
-const arrowThickness = (camera) => clamp(camera.pitch / 9, 3.5, 8);
-
-/** A multicast grows from each run's root to its ends, and a reduction from the ends to the root. */
-function drawCollective(pen, camera, stage, { kind, groups }, progress, colour) {
-  const { lines, at } = linesOf(camera, stage, groups.along_x),
-    thickness = arrowThickness(camera);
-  const runStride = Math.ceil(10 / (groups.cores * camera.pitch));
-  for (const line of lines) {
-    for (let run = 0; run < groups.runs; run += runStride) {
-      const first = run * groups.cores,
-        root = first + groups.root;
-      for (const end of [first, first + groups.cores - 1].filter((core) => core !== root)) {
-        const [from, to] = kind === "reduce" ? [end, root] : [root, end];
-        arrow(pen, ...at(line, from), ...at(line, from + (to - from) * progress), thickness, colour);
-      }
-      pen.fillStyle = palette.ink;
-      pen.beginPath();
-      pen.arc(...at(line, root), thickness * 0.8, 0, 2 * Math.PI);
-      pen.fill();
+    for (const group of event.groups) {
+      // Patterns along both axes at once would be a tangle, so each is drawn on its middle line alone.
+      const middle = lineOf(cores, group.along_x, (group.along_x ? cores.height : cores.width) >> 1);
+      drawGroups(pen, camera, event.groups.length > 1 ? middle : cores, group, progress, colour);
     }
+    if (event.kind === "compute") drawCompute(pen, camera, cores, progress, colour);
   }
-}
-
-/** Both operands of a distributed GEMM move round their rings. */
-function drawShift(pen, camera, stage, progress, colour) {
-  Object.assign(pen, { strokeStyle: colour, lineWidth: arrowThickness(camera), lineDashOffset: -60 * progress });
-  pen.setLineDash([10, 10]);
-  pen.beginPath();
-  for (const [alongX, cores] of [
-    [true, stage.width],
-    [false, stage.height],
-  ]) {
-    const { lines, at } = linesOf(camera, stage, alongX);
-    for (const line of lines) {
-      pen.moveTo(...at(line, 0));
-      pen.lineTo(...at(line, cores - 1));
-    }
-  }
-  pen.stroke();
-  pen.setLineDash([]);
+  if (event.kind === "reduce") for (const group of event.groups) drawEnlarged(pen, camera, group, progress, colour);
 }
 
 function drawCompute(pen, camera, stage, progress, colour) {
@@ -124,7 +68,8 @@ function drawTransfer(pen, camera, transfer, progress, colour) {
 
 function drawSelection(pen, camera, selection) {
   pen.beginPath();
-  if (!camera.closeUp)
+  if (selection.stages) for (const index of selection.stages) pen.rect(...camera.rectangle(floor.stages[index], 3));
+  else if (!camera.closeUp)
     pen.arc(
       ...camera.point(selection.wafer, selection.x + 0.5, selection.y + 0.5),
       Math.max(camera.pitch, 7),

@@ -4,18 +4,16 @@ const byId = (id) => document.getElementById(id);
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const GROUPED = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
 const whole = (value) => GROUPED.format(value);
+const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const percent = (share) => `${(100 * share).toFixed(share < 0.095 || (share > 0.99 && share < 1) ? 1 : 0)}%`;
 
-function scaled(value, step, units) {
+function scaled(value, units) {
   let power = 0;
-  for (; value >= step - 0.5 && power < units.length - 1; power++) value /= step;
+  for (; value >= 999.5 && power < units.length - 1; power++) value /= 1000;
   return `${value >= 100 ? whole(value) : Number(value.toPrecision(3))} ${units[power]}`;
 }
-const size = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
-const duration = (cycles) => scaled((cycles / scene.timeline.clock_hz) * 1e9, 1000, ["ns", "µs", "ms", "s"]);
-
-/** A stage's label, and for where that is too long its layers alone. */
-const labelsOf = (stage) => [floor.labels[stage], ...(floor.labels[stage].match(/\d+(?:-\d+)?/) ?? [])];
+const size = (bytes) => scaled(bytes, ["B", "KB", "MB", "GB", "TB", "PB"]);
+const duration = (cycles) => scaled((cycles / scene.timeline.clock_hz) * 1e9, ["ns", "µs", "ms", "s"]);
 
 /** The name of a use of SRAM, as the field calls it. */
 const useName = (use) => (use === "cache" ? "KV cache" : use);
@@ -41,10 +39,11 @@ function freshPen(canvas) {
 const FONT = getComputedStyle(document.body).fontFamily;
 
 /** Writes the first of `texts` that fits in `room` pixels. */
-function label(pen, texts, x, y, { room = Infinity, px = 13, colour = palette.ink, align = "center", bold = false }) {
+function label(pen, texts, x, y, { room = Infinity, px = 13, colour = palette.ink, align = "center", bold, halo }) {
   pen.font = `${bold ? 700 : 400} ${px}px ${FONT}`;
   const text = texts.find((each) => pen.measureText(each).width <= room);
-  Object.assign(pen, { fillStyle: colour, textAlign: align });
+  Object.assign(pen, { fillStyle: colour, textAlign: align, strokeStyle: "white", lineWidth: 4, lineJoin: "round" });
+  if (text && halo) pen.strokeText(text, x, y);
   if (text) pen.fillText(text, x, y);
 }
 

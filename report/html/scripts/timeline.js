@@ -1,10 +1,20 @@
 // One pass, step by step. The upper strip is the whole pass, and the lower one the steps near the playhead.
 // Both are to scale in modelled cycles. Playing gives every step the same time, so that short ones can be seen.
 
-const STEPS_IN_DETAIL = 40;
+const PIXELS_A_STEP = 30; // On average, in the lower strip.
 const TRACKS = { whole: [0, 20], operators: [30, 18], steps: [49, 24] }; // The top and height of each, in pixels.
 
 const kindBadge = (kind) => element("span", { className: "kind", style: `background:${palette.kinds[kind]}` }, kind);
+
+function depthNote(group) {
+  const { listed, depth } = sendsOf(group);
+  return element("small", {}, `${counted(listed.length, "send")}, depth ${whole(depth)}`);
+}
+
+/** Scrolls the page just enough to show two elements, the lower one if there is not room for both. */
+function showBoth(upper, lower) {
+  for (const each of [upper, lower]) each.scrollIntoView({ block: "nearest" });
+}
 
 class Timeline {
   /** Steps from the start, with a fraction while it plays. Null when it is stopped. */
@@ -24,16 +34,36 @@ class Timeline {
     });
     byId("play").onclick = () => this.toggle();
     byId("stop").onclick = () => this.seek(null);
-    byId("strip").onpointerdown = ({ offsetX, offsetY, target }) => {
-      const [from, to] = this.span(offsetY < TRACKS.operators[0] ? this.events : this.nearby);
-      const cycles = from + ((to - from) * offsetX) / target.clientWidth;
-      this.seek(
-        Math.max(
-          this.events.findLastIndex((event) => event.start_cycles <= cycles),
-          0,
-        ),
-      );
+    byId("back").onclick = () => this.seek(Math.max(this.index - 1, 0));
+    byId("forward").onclick = () =>
+      this.seek(this.position === null ? 0 : Math.min(this.index + 1, this.events.length - 1));
+    byId("follow").onchange = onChange;
+    for (const id of ["play", "back", "forward", "slider", "strip"]) {
+      byId(id).addEventListener("click", () => showBoth(byId("viewport"), byId("step")));
+    }
+    this.listenToDrags(byId("strip"));
+  }
+
+  /** A drag stays on the strip where it began: the whole pass, or the steps that were in detail then. */
+  listenToDrags(strip) {
+    let track = null;
+    const seekTo = ({ clientX }) => {
+      const [from, to] = this.span(track),
+        { left, width } = strip.getBoundingClientRect();
+      const cycles = from + ((to - from) * (clientX - left)) / width;
+      this.seek(this.events.indexOf(track.findLast((event) => event.start_cycles <= cycles) ?? track[0]));
     };
+    strip.onpointerdown = (press) => {
+      track = press.offsetY < TRACKS.operators[0] ? this.events : this.nearby;
+      strip.setPointerCapture(press.pointerId);
+      if (press.pointerType !== "touch") seekTo(press); // A finger may be about to scroll the page.
+    };
+    strip.onpointermove = (move) => track && seekTo(move);
+    strip.onpointerup = (release) => {
+      if (track) seekTo(release);
+      track = null;
+    };
+    strip.onpointercancel = () => (track = null);
   }
 
   get index() {
@@ -41,8 +71,9 @@ class Timeline {
   }
 
   get nearby() {
-    const first = this.index - (this.index % STEPS_IN_DETAIL);
-    return this.events.slice(first, first + STEPS_IN_DETAIL);
+    const count = Math.ceil(byId("strip").clientWidth / PIXELS_A_STEP) || 1,
+      first = this.index - (this.index % count);
+    return this.events.slice(first, first + count);
   }
 
   /** A step that stands still is shown complete. */
@@ -50,7 +81,8 @@ class Timeline {
     if (this.position === null) return null;
     const event = this.events[this.index],
       progress = this.playing ? Math.min(1.25 * (this.position % 1), 1) : 1;
-    return { event, transfer: this.routes.get(event), progress };
+    const transfer = this.routes.get(event);
+    return { event, transfer, stages: transfer?.stages ?? [event.stage], progress };
   }
 
   seek(position) {
@@ -104,17 +136,19 @@ class Timeline {
         `Follow ${what}${passes > 1 ? `: the first of ${whole(passes)} passes` : ""}.`,
         ...kinds,
       );
-      byId("clock").textContent = `${whole(this.events.length)} steps · ${duration(total)}, modelled`;
+      byId("clock").textContent = `${counted(this.events.length, "step")} · ${duration(total)}, modelled`;
       return;
     }
     byId("step").replaceChildren(
       element("b", {}, event.operator),
       kindBadge(event.kind),
       event.description + (event.skipped ? " (skipped)" : ""),
+      ...(event.kind === "reduce" ? event.groups.map(depthNote) : []),
+      event.groups.length > 1 ? element("small", {}, "one round, drawn on one row and one column") : "",
     );
     byId("slider").ariaValueText = `${event.operator}, ${event.kind}: ${event.description}`;
     byId("clock").textContent =
-      `step ${whole(this.index + 1)} of ${whole(this.events.length)} · ${whole(event.cycles)} cycles · ` +
+      `step ${whole(this.index + 1)} of ${whole(this.events.length)} · ${counted(Math.round(event.cycles), "cycle")} · ` +
       `at ${duration(event.start_cycles)} of ${duration(total)}, modelled`;
   }
 
@@ -136,7 +170,7 @@ class Timeline {
     for (const run of this.overview) {
       const { stage, layer, operator } = run.at(-1),
         inLayer = layer === null ? [operator] : [`layer ${layer}`, `${layer}`];
-      const names = floor.stages.length > 1 || this.overview.length === 1 ? labelsOf(stage) : inLayer;
+      const names = floor.stages.length > 1 || this.overview.length === 1 ? floor.labels[stage] : inLayer;
       block(run, this.events, TRACKS.whole, stageColour(stage), names);
     }
     for (const run of this.groups(nearby, "operator")) {
