@@ -117,10 +117,8 @@ def _homes(program: Program, spec: ModelSpec) -> None:
     housed = Counter[str]()
     for load in program.loads:
         region = program.stages[load.tile.values.stage].region
-        cores = {"x": region.columns, "y": region.rows}
-        each = (load.inputs.covered(cores[load.inputs.axis]) if load.inputs else 1) * len(load.experts or [0])
-        for name, sharding in load.parts:
-            housed[name.replace(".{}", "")] += sharding.covered(cores[sharding.axis]) * each
+        for name, count in load.covered(region.rows, region.columns):
+            housed[name.replace(".{}", "")] += count
     for op in spec.ops:
         for tensor in op.tensors():
             if (missing := tensor.size - housed[f"{op.owner}.{tensor.role}"]) > 0:

@@ -230,3 +230,9 @@ class Load:
     experts: range | None = None
     constant: tuple[float, ...] | None = None
     across: Even | None = None
+
+    def covered(self, rows: int, columns: int) -> list[tuple[str, int]]:
+        """Count the distinct elements of each tensor that a stage holds."""
+        cores = {"x": columns, "y": rows}
+        each = (self.inputs.covered(cores[self.inputs.axis]) if self.inputs else 1) * len(self.experts or [0])
+        return [(name, sharding.covered(cores[sharding.axis]) * each) for name, sharding in self.parts]
