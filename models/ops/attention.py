@@ -77,6 +77,10 @@ class Attention(Op):
     def attention_macs(self, prefill: bool = False) -> int:
         return 2 * self.heads * self.head_dim
 
+    def launches(self) -> int:
+        """The kernels are the QKV matmul, RoPE, attention and the output matmul. QK-norm adds a split and two norms."""
+        return 7 if self.qk_norm else 4
+
     def shard_axes(self) -> tuple[int, int]:
         return self.kv_heads, self.heads // self.kv_heads
 

@@ -86,6 +86,8 @@ class Op:
     """A matmul reads the activation `reads`."""
     static_dataflow: ClassVar[bool] = True
     """No token's work is routed by its value or waits for the previous token, so tokens may be taken in any order."""
+    last_token_only: ClassVar[bool] = False
+    """Of a prompt, only the last token passes through it."""
 
     def matrices(self) -> tuple[Tensor, ...]:
         return ()
@@ -160,6 +162,14 @@ class Op:
     def attention_macs(self, prefill: bool = False) -> int:
         """Count the multiply-adds between one token and one cached token that it attends to."""
         return 0
+
+    def launches(self) -> int:
+        """Estimate the GPU kernels of one pass: one for each matmul, and for each unfused step between them."""
+        return 5
+
+    def routing(self) -> tuple[int, int] | None:
+        """Give the number of experts and how many of them a token chooses, if it is a set of routed experts."""
+        return None
 
     def shard_axes(self) -> tuple[int, int]:
         """Give the sizes of an outer and an inner axis along which it splits into shards whose results add up."""

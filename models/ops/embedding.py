@@ -29,6 +29,9 @@ class Embed(Op):
     def matmul_macs(self) -> int:
         return 0
 
+    def launches(self) -> int:
+        return 1
+
     def shard_axes(self) -> tuple[int, int]:
         return 1, self.rows
 
@@ -49,6 +52,8 @@ class LMHead(Op):
     vocab: int
     tied_to: str | None = None
 
+    last_token_only = True
+
     def matrices(self) -> tuple[Tensor, ...]:
         return (Tensor("table", (self.vocab, self.hidden)),)
 
@@ -59,6 +64,9 @@ class LMHead(Op):
     def output(self) -> Activation:
         """The record holds the highest logit so far, and its token."""
         return Activation(self.writes, 2, record=True)
+
+    def launches(self) -> int:
+        return 1
 
     def shard_axes(self) -> tuple[int, int]:
         return 1, self.vocab

@@ -62,6 +62,10 @@ class Mixer(Op):
             return 2 * self.outward.shape[-1] + self.heads * (self.cache_features - self.value_features)
         return self.heads * (self.cache_features + self.value_features)
 
+    def launches(self) -> int:
+        """An indexer, which writes nothing back, also quantises, scores and selects."""
+        return 7 if self.outward else 14
+
     def shard_axes(self) -> tuple[int, int]:
         return 1, MIXER_SLICES
 

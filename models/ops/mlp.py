@@ -32,6 +32,10 @@ class MLP(Op):
     def vectors(self) -> tuple[Tensor, ...]:
         return tuple(Tensor(f"{m.role}_bias", m.shape[:1]) for m in MLP.matrices(self)) if self.bias else ()
 
+    def launches(self) -> int:
+        """The kernels are two matmuls and the activation between them."""
+        return 3
+
     def shard_axes(self) -> tuple[int, int]:
         return 1, self.inner
 

@@ -28,6 +28,10 @@ class Router(Op):
     def vectors(self) -> tuple[Tensor, ...]:
         return (Tensor("bias", (self.experts,)),) if self.bias else ()
 
+    def launches(self) -> int:
+        """The kernels are the matmul and the top-k."""
+        return 2
+
     def output(self) -> Activation:
         """The record holds the chosen experts' weights, their ids and, unless renormalised, the softmax's total."""
         return Activation(self.writes, 2 * self.chosen + (not self.renormalise), record=True)
@@ -64,6 +68,13 @@ class Experts(MLP):
     def weights_read(self, tokens: float) -> float:
         """Each token is taken to draw its experts evenly, and apart from the others."""
         return 1 - float((1 - self.chosen / self.experts) ** tokens)
+
+    def launches(self) -> int:
+        """The kernels sort the tokens by expert, run two grouped matmuls and add up the results."""
+        return 4
+
+    def routing(self) -> tuple[int, int]:
+        return self.experts, self.chosen
 
     def shard_axes(self) -> tuple[int, int]:
         return self.experts, self.inner

@@ -23,6 +23,9 @@ class Norm(Op):
     def vectors(self) -> tuple[Tensor, ...]:
         return tuple(Tensor(role, (self.hidden,)) for role in ("gain", "bias")[: 1 + self.bias])
 
+    def launches(self) -> int:
+        return 1
+
     def reference(self, f: Forward) -> Array:
         x = f.activations[self.reads]
         y = f.rms_norm("gain", x - x.mean(-1, keepdims=True) if self.centred else x, self.eps)
