@@ -117,7 +117,7 @@ def _title(result: MapResult | MeshResult) -> list[Shape]:
         title = plain_text(f"{result.settings.model} on {hardware.name}").replace("\n", " ")
         detail = f"{counted(result.wafers, 'wafer')} of {mesh}; {result.cores_used:,} cores used; {speed}"
         if d := result.defects:
-            detail += f"; {d.dead_cores:,} dead, {d.cores_lost:,} lost"
+            detail += f"; {d.dead_cores:,} dead, {d.cores_lost:,} lost{' on each' if result.wafers > 1 else ''}"
     return _heading(title, detail)
 
 
