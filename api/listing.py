@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from waferscale.api.records import Result
 from waferscale.models.catalog import CATALOG, TOY
-from waferscale.models.families import EXECUTED
 from waferscale.models.load import load_model
 from waferscale.planner.gpu import gpu_names, load_gpu
 from waferscale.wafer.hardware.file import load_hardware, preset_names
@@ -36,10 +35,8 @@ class Builtins(Result):
 
 def list_builtins() -> Builtins:
     """List the built-in models and hardware."""
-    # Only the toy's config is read: reading them all would take longer than the rest of the command.
-    known: dict[str, tuple[str, str | None]] = {TOY: (load_model(TOY).spec.family, None)}
-    known |= {name: (each.config["model_type"].removesuffix("_text"), each.repo) for name, each in CATALOG.items()}
-    models = (BuiltinModel(name, family, family in EXECUTED, repo) for name, (family, repo) in known.items())
+    known = {name: load_model(name) for name in (TOY, *CATALOG)}
+    models = (BuiltinModel(name, each.spec.family, each.spec.executable, each.repo) for name, each in known.items())
     wafers = (
         BuiltinHardware(w.name, "wafer", w.cores * w.sram_bytes, w.description)
         for w in map(load_hardware, preset_names())

@@ -17,13 +17,14 @@ import torch
 import transformers
 
 from waferscale.models import sizes
-from waferscale.models.families import EXECUTED, FAMILIES
+from waferscale.models.families import FAMILIES
 from waferscale.models.load import load_model
 from waferscale.models.ops import Attention
 
 ANSWERS = Path(__file__).parent.parent / "tests" / "models" / "transformers_sizes.json"
 CONTEXT = 100
 STORED_TRIALS = 3
+ROPE_CHECKED = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gpt_oss")
 ROPES = (
     None,
     {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
@@ -117,7 +118,7 @@ def random_config(family: str, rng: random.Random) -> dict[str, Any]:
         "qwen3_5": linear | {"model_type": "qwen3_5_text"},
         "qwen3_5_moe": linear | experts | {"model_type": "qwen3_5_moe_text"},
     }[family]
-    if family in EXECUTED and family != "gpt2":
+    if family in ROPE_CHECKED:
         config |= {"rope_scaling": rng.choice(ROPES)} | rng.choice(({}, {"rope_theta": 500.0}))
     return config
 
@@ -132,7 +133,7 @@ def measure(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     chosen = values.get("top_k_experts") or values.get("num_experts_per_tok", 0)
     idle = sum(w.numel() // len(w) * (len(w) - chosen) for name, w in named.items() if ".experts." in name)
     answer = {"params": params, "active_params": params - idle, "kv_elements": cached_elements(model, config)}
-    if values["model_type"] in EXECUTED and hasattr(model.base_model, "rotary_emb"):
+    if values["model_type"] in ROPE_CHECKED:
         rotary = type(model.base_model.rotary_emb)(config)
         answer["rope"] = [float(f"{x:.7g}") for x in (rotary.attention_scaling, *rotary.inv_freq.tolist())]
     return answer, json.loads(config.to_json_string(use_diff=False))

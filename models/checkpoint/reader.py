@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from waferscale.common.errors import InputError
 from waferscale.models.checkpoint.files import StoredTensor, stored_tensors
-from waferscale.models.checkpoint.layout import LAYOUTS, Parameter, TensorSource, parameters, sources
+from waferscale.models.checkpoint.layout import Parameter, TensorSource, parameters, sources, without_root
 from waferscale.models.spec import ModelSpec, Weights
 
 _Reader = Callable[[], NDArray[Any]]
@@ -37,27 +37,25 @@ class _Checkpoint:
 
 def open_checkpoint(folder: Path, spec: ModelSpec) -> Weights:
     """Check from the headers that every tensor of `spec` is there, in its shape. Loads nothing and holds no file."""
-    if spec.family not in LAYOUTS:
-        raise InputError(f"Checkpoints of the {spec.family} family cannot be loaded, only {', '.join(LAYOUTS)}.")
-    stored = {t.key.removeprefix("model.").removeprefix("transformer."): t for t in stored_tensors(folder)}
+    stored = {without_root(t.key): t for t in stored_tensors(folder)}
     for tensor in stored.values():
         if tensor.key.endswith(_PACKED_ENDINGS):
             raise InputError(f"{folder} holds packed GPTQ or AWQ weights ({tensor.key}). {_USE_UNQUANTISED}")
     # A tied table is saved once, under either of its names.
-    if "lm_head.weight" in stored and any(op.owner != op.name for op in spec.ops):
-        for key in ("embed_tokens.weight", "wte.weight"):
-            stored.setdefault(key, stored["lm_head.weight"])
-    return _Checkpoint({p.name: _find(folder, stored, spec.family, p) for p in parameters(spec)})
+    embed_key, head_key = (f"{op.module_names('table')[0]}.weight" for op in (spec.ops[0], spec.ops[-1]))
+    if head_key in stored and spec.ops[-1].owner != spec.ops[-1].name:
+        stored.setdefault(embed_key, stored[head_key])
+    return _Checkpoint({p.name: _find(folder, stored, p) for p in parameters(spec)})
 
 
-def _find(folder: Path, stored: Mapping[str, StoredTensor], family: str, parameter: Parameter) -> _Reader:
-    candidates = sources(family, parameter)
+def _find(folder: Path, stored: Mapping[str, StoredTensor], parameter: Parameter) -> _Reader:
+    candidates = sources(parameter)
     for source in candidates:
         if tensor := stored.get(source.key):
             _check(tensor, source.shape, *_FLOATS)
             return partial(_view, tensor, source)
         blocks, scales = stored.get(f"{source.key}_blocks"), stored.get(f"{source.key}_scales")
-        if blocks and scales and source.transposed and len(source.shape) == 3:
+        if blocks and scales and source.stored.transposed and len(source.shape) == 3:
             experts, inputs, outputs = source.shape
             if inputs % _MXFP4_BLOCK:
                 raise InputError(f"{blocks.path}: {blocks.key} is in blocks of 32, but the config has {inputs} inputs.")
@@ -91,8 +89,8 @@ def _map(tensor: StoredTensor) -> NDArray[Any]:
 
 
 def _view(tensor: StoredTensor, source: TensorSource) -> NDArray[Any]:
-    part = _map(tensor)[source.index]
-    return part.T if source.transposed else part
+    part: NDArray[Any] = source.select(_map(tensor))
+    return part
 
 
 def _dtype(name: str) -> Any:
@@ -105,7 +103,7 @@ def _decode_mxfp4(blocks: StoredTensor, scales: StoredTensor, source: TensorSour
 
     Blocks are [experts, outputs, inputs], the transpose of the unquantised tensor that `source` describes.
     """
-    rows = tuple(part for part in source.index if part is not ...)
+    rows: Any = source.expert, source.outputs
     codes, exponents = _map(blocks)[rows], _map(scales)[rows]
     levels = np.array([*_E2M1, *(-level for level in _E2M1)], np.float32)
     byte = np.arange(256)

@@ -1,54 +1,22 @@
 """From a config to a `ModelSpec`, through the reader of its family."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
 from waferscale.common.errors import InputError
 from waferscale.common.format import excerpt
 from waferscale.common.names import suggest
 from waferscale.models.config import MAX_POSITIONS, Config
-from waferscale.models.families import dense, executed, gemma, hybrid, sparse
-from waferscale.models.families.blocks import Stack
+from waferscale.models.families.blocks import FAMILIES, Stack
 from waferscale.models.quantization.formats import choose_format, half_format, quantise, read_quantization
 from waferscale.models.spec import ModelSpec
 
-Reader = Callable[[Stack], None]
+__all__ = ["FAMILIES", "read_spec", "text_config"]
 
-EXECUTED: dict[str, Reader] = {
-    "gpt2": executed.gpt2,
-    "llama": executed.llama,
-    "mistral": executed.mistral,
-    "qwen2": executed.qwen2,
-    "qwen3": executed.qwen3,
-    "mixtral": executed.mixtral,
-    "qwen3_moe": executed.qwen3_moe,
-    "gpt_oss": executed.gpt_oss,
-}
-FAMILIES: dict[str, Reader] = {
-    **EXECUTED,
-    "falcon": dense.falcon,
-    "gpt_neox": dense.gpt_neox,
-    "olmo2": dense.olmo2,
-    "opt": dense.opt,
-    "phi3": dense.phi3,
-    "gemma2": gemma.gemma2,
-    "gemma3": gemma.gemma3,
-    "gemma4": gemma.gemma4,
-    "deepseek_v2": sparse.deepseek,
-    "deepseek_v3": sparse.deepseek,
-    "deepseek_v32": sparse.deepseek_v32,
-    "kimi_k2": sparse.deepseek,
-    "glm4_moe": sparse.glm4_moe,
-    "glm4_moe_lite": sparse.glm4_moe_lite,
-    "glm_moe_dsa": sparse.glm_moe_dsa,
-    "llama4": sparse.llama4,
-    "minimax_m2": sparse.minimax_m2,
-    "nemotron_h": hybrid.nemotron_h,
-    "qwen3_next": hybrid.qwen3_next,
-    "qwen3_5": hybrid.qwen3_5,
-    "qwen3_5_moe": hybrid.qwen3_5_moe,
-}
-"""By `model_type`, less any `_text` at its end."""
+for _module in iter_modules(__path__):  # Each registers its families.
+    import_module(f"{__name__}.{_module.name}")
 
 
 def text_config(values: Mapping[str, Any]) -> Config:
@@ -67,8 +35,7 @@ def read_spec(config: Config, name: str, dtype: str | None = None) -> ModelSpec:
         ops, storage = quantise(ops, read_quantization(config.section("quantization_config")))
     if not config.flag("is_causal", True):
         stack.cannot_execute("its attention is not causal")
-    if family in EXECUTED:
-        notes += [f"This model can be mapped but not executed: {reason}." for reason in stack.obstacles]
+    notes += [f"This model can be mapped but not executed: {reason}." for reason in stack.obstacles]
     if config.has("text_config"):
         notes.append("Only the language model is counted: no vision or audio tower.")
     if kinds := dict.fromkeys(op.kind for op in ops if op.approximate):
@@ -81,7 +48,7 @@ def read_spec(config: Config, name: str, dtype: str | None = None) -> ModelSpec:
         hidden=stack.hidden,
         vocab=ops[0].matrices()[0].shape[0],
         max_context=stack.config.size_or_none("max_position_embeddings", most=MAX_POSITIONS),
-        executable=family in EXECUTED and not stack.obstacles,
+        executable=not stack.obstacles and not any(op.approximate or op.extras for op in ops),
         dtype=storage,
         eos_ids=config.integers("eos_token_id"),
         notes=tuple(notes),

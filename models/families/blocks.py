@@ -1,6 +1,6 @@
 """The building blocks that families are written in. Each reads its usual config keys and appends operators."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,7 @@ from waferscale.models.ops import (
     Router,
     WeightFormat,
 )
+from waferscale.models.ops.spelling import LLAMA_MODULES, Names, Spelling, either, stacked_experts
 from waferscale.models.rope import UnsupportedRope, plain_rope, read_rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -35,10 +36,28 @@ _ACTIVATIONS: dict[str, Nonlinearity] = {
     "relu": "relu",
     "relu2": "relu2",
 }
+_EXPERTS = either({role: f"{{expert}}.{role}_proj" for role in ("up", "gate", "down")}, stacked_experts())
+
+Reader = Callable[["Stack"], None]
+FAMILIES: dict[str, Reader] = {}
+"""The function of each `model_type`, less any `_text` at its end."""
+
+
+def family(*model_types: str) -> Callable[[Reader], Reader]:
+    """Register a function that builds these types of model. Its numerics and defaults are those of transformers."""
+
+    def register(reader: Reader) -> Reader:
+        FAMILIES.update(dict.fromkeys(model_types, reader))
+        return reader
+
+    return register
 
 
 class Stack:
-    """A model under construction. Keyword arguments of a block are fields of its operator, and beat the config."""
+    """A model under construction. Keyword arguments of a block are fields of its operator, and beat the config.
+
+    Every block also takes `at`, its module in the family's checkpoints, and `names`, the places of its tensors there.
+    """
 
     def __init__(self, config: Config, matrix_format: WeightFormat, vector_format: WeightFormat) -> None:
         self.config = config
@@ -48,6 +67,7 @@ class Stack:
         """Why this config cannot be executed although its family can."""
         self._common = {"hidden": self.hidden, "matrix_format": matrix_format, "vector_format": vector_format}
         self._layer: int | None = None
+        self._layer_module = ""
         self._norm: dict[str, Any] = {}
 
     @cached_property
@@ -59,7 +79,17 @@ class Stack:
         missing = {key: value for key, value in defaults.items() if not self.config.has(key)}
         self.config = replace(self.config, values={**self.config.values, **missing})
 
-    def add(self, operator: type[Op], name: str, **fields: Any) -> None:
+    def add(
+        self,
+        operator: type[Op],
+        name: str,
+        at: str | tuple[str, ...] | None = None,
+        names: Names | None = None,
+        **fields: Any,
+    ) -> None:
+        """Append an operator. If checkpoints differ, `at` lists the names of its module, the published one first."""
+        at = LLAMA_MODULES.get(name, name) if at is None else at
+        fields["spelling"] = Spelling((at,) if isinstance(at, str) else at, names or {}, self._layer_module)
         prefix = "" if self._layer is None else f"layers.{self._layer}."
         self.ops.append(operator(name=prefix + name, layer=self._layer, **{**self._common, **fields}))
 
@@ -67,12 +97,12 @@ class Stack:
         if reason not in self.obstacles:
             self.obstacles.append(reason)
 
-    def layers(self) -> Iterator[int]:
-        """Operators added inside this loop belong to its layer."""
+    def layers(self, at: str = "layers") -> Iterator[int]:
+        """Operators added inside this loop belong to its layer, whose module is in the list `at`."""
         for layer in range(self.depth):
-            self._layer = layer
+            self._layer, self._layer_module = layer, f"{at}.{layer}"
             yield layer
-        self._layer = None
+        self._layer, self._layer_module = None, ""
 
     def layer_types(self, usual: list[str], among: Collection[str], key: str = "layer_types") -> tuple[str, ...]:
         """The config's list with an entry for each layer, or else the family's `usual` one."""
@@ -144,16 +174,16 @@ class Stack:
     def embed(self, **fields: Any) -> None:
         self.add(Embed, "embed", rows=self.config.size("vocab_size"), adds=False, **fields)
 
-    def positions(self, offset: int = 0) -> None:
+    def positions(self, offset: int = 0, **fields: Any) -> None:
         rows = self.config.size("max_position_embeddings") + offset
-        self.add(Embed, "positions", rows=rows, by="position", offset=offset)
+        self.add(Embed, "positions", rows=rows, by="position", offset=offset, **fields)
 
     def norm(self, name: str, **fields: Any) -> None:
         self.add(Norm, name, **self._norm, **fields)
 
-    def post_norm(self, name: str, reads: str = "y") -> None:
+    def post_norm(self, name: str, reads: str = "y", **fields: Any) -> None:
         """Normalise a block's output and add it to the residual stream."""
-        self.norm(name, reads=reads, writes="x", adds=True)
+        self.norm(name, reads=reads, writes="x", adds=True, **fields)
 
     def attention(self, *, kv_heads: int | None = None, head_dim: int | None = None, **fields: Any) -> None:
         heads, head_dim = self.config.size("num_attention_heads"), head_dim or self.head_dim()
@@ -175,14 +205,16 @@ class Stack:
         """The experts that the last router chooses among."""
         router = next(op for op in reversed(self.ops) if isinstance(op, Router))
         fields["activation"] = fields.get("activation") or self.activation()
+        fields.setdefault("names", _EXPERTS)
         inner = inner or self.config.size("moe_intermediate_size")
         self.add(Experts, "experts", inner=inner, experts=router.experts, chosen=router.chosen, **fields)
 
-    def head(self, *, tied: bool = False, norm: bool = True) -> None:
-        """The final norm and the output product. `tied` is what the family means by a missing key."""
+    def head(self, *, tied: bool = False, norm: str | None = "norm", **fields: Any) -> None:
+        """Add the final norm, at the module `norm`, and the LM head. `tied` is what a missing key means."""
         if norm:
-            self.norm("final_norm")
+            self.norm("final_norm", at=norm)
         embed = self.ops[0]
         assert isinstance(embed, Embed)
         tied_to = embed.name if self.config.flag("tie_word_embeddings", tied) else None
-        self.add(LMHead, "head", hidden=embed.hidden, reads="h" if norm else "x", vocab=embed.rows, tied_to=tied_to)
+        fields.setdefault("reads", "h" if norm else "x")
+        self.add(LMHead, "head", hidden=embed.hidden, vocab=embed.rows, tied_to=tied_to, **fields)

@@ -3,16 +3,20 @@
 from typing import Any
 
 from waferscale.models.config import MAX_HEAD_DIM
-from waferscale.models.families.blocks import BEFORE_NORM, SLIDING, Stack
+from waferscale.models.families.blocks import BEFORE_NORM, SLIDING, Stack, family
 from waferscale.models.families.mixers import matrices, vectors
 from waferscale.models.ops import Mixer, Nonlinearity, Tensor
 
 
+@family("gemma2")
 def gemma2(m: Stack) -> None:
+    m.cannot_execute("its family is only sized")
     _layers(m, period=2)
 
 
+@family("gemma3")
 def gemma3(m: Stack) -> None:
+    m.cannot_execute("its family is only sized")
     # The published multimodal configs state only the sizes that differ from these.
     m.assume(
         vocab_size=262_208, num_attention_heads=8, num_key_value_heads=4, head_dim=256, max_position_embeddings=131_072
@@ -20,7 +24,9 @@ def gemma3(m: Stack) -> None:
     _layers(m, period=m.config.size("sliding_window_pattern", 6), qk_norm="head")
 
 
+@family("gemma4")
 def gemma4(m: Stack) -> None:
+    m.cannot_execute("its family is only sized")
     c = m.config
     windows = [*m.windows(m.every(6, SLIDING))[:-1], None]  # The last layer is always global.
     first_shared = m.depth - c.size("num_kv_shared_layers", 0, least=0, most=m.depth)
@@ -104,9 +110,10 @@ def _borrowed_attention(m: Stack, head_dim: int) -> None:
 def _experts_beside_mlp(m: Stack) -> str:
     """Sum the normalised outputs of the MLP and of routed experts, and return the activation that holds the sum."""
     m.norm("mlp_branch_norm", reads="y", writes="z")
-    m.router("top_k_experts", reads="x", extras=vectors(gain=m.hidden, expert_gain=m.config.size("num_experts")))
+    gains = vectors(gain=m.hidden, expert_gain=m.config.size("num_experts"))
+    m.router("top_k_experts", reads="x", extras=gains, at="router.proj")
     m.norm("experts_norm", writes="g")
-    m.experts(activation=_activation(m), reads="g", writes="w", adds=False)
+    m.experts(activation=_activation(m), reads="g", writes="w", adds=False, at="experts")
     m.norm("experts_branch_norm", reads="w", writes="z", adds=True)
     return "z"
 
@@ -118,6 +125,7 @@ def _per_layer_embedding(m: Stack, width: int, layer: int) -> None:
         Mixer,
         "layer_embedding",
         kind="per-layer embeddings",
+        at="",
         reads="x",
         inward=matrices(m.hidden, per_layer_input_gate=width, per_layer_model_projection=width),
         outward=Tensor("per_layer_projection", (m.hidden, width)),

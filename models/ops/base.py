@@ -10,6 +10,7 @@ from math import prod
 from typing import ClassVar, Self
 
 from waferscale.models.ops.forward import Array, Forward
+from waferscale.models.ops.spelling import Spelling
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Activation:
 class Op:
     name: str = field(compare=False)
     layer: int | None = field(default=None, compare=False)
+    spelling: Spelling = field(default_factory=Spelling, compare=False, repr=False)
     kind: str
     """Reports add up time and traffic under this word."""
     hidden: int
@@ -97,6 +99,14 @@ class Op:
 
     def tensors(self) -> tuple[Tensor, ...]:
         return *self.matrices(), *self.vectors(), *self.extras
+
+    def buffers(self) -> tuple[Tensor, ...]:
+        """List what it also reads from a checkpoint, but does not count among its parameters."""
+        return ()
+
+    def module_names(self, role: str) -> list[str]:
+        """Name a tensor's module as the family's checkpoints do, less the root: `layers.3.mlp.experts.0.up_proj`."""
+        return [stored.name for stored, _ in self.spelling.places(role)]
 
     def format_of(self, role: str) -> WeightFormat:
         return self._formats.get(role, self.vector_format)

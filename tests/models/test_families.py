@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from waferscale.common.errors import InputError
 from waferscale.models import sizes
 from waferscale.models.catalog import CATALOG
-from waferscale.models.families import EXECUTED, FAMILIES
+from waferscale.models.families import FAMILIES
 from waferscale.models.graph import operator_graph
 from waferscale.models.load import load_model
 from waferscale.models.ops import MLP, Attention, Experts, Mixer, Norm, Router
@@ -29,7 +29,6 @@ def test_sizes_and_rope_equal_transformers(answer):
     assert sizes.params(spec) == answer["params"]
     assert sizes.active_params(spec) == answer["active_params"]
     assert sizes.kv_elements(spec, 100) == answer["kv_elements"]
-    assert spec.executable == (spec.family in EXECUTED)
     assert len({op.name for op in spec.ops}) == len(spec.ops)
     if "rope" in answer:
         ropes = [op.rope for op in spec.ops if isinstance(op, Attention)]

@@ -1,30 +1,17 @@
-"""Families in which most layers keep a recurrent state instead of a cache."""
+"""NVIDIA's Nemotron-H, in which most layers are Mamba-2."""
 
-from collections.abc import Container
 from typing import Any
 
 from waferscale.common.limits import MAX_LAYERS
 from waferscale.models.families import mixers
-from waferscale.models.families.blocks import FULL, Stack
-from waferscale.models.families.executed import qwen_sparse_layers
+from waferscale.models.families.blocks import FULL, Stack, family
 from waferscale.models.ops import Mixer, Tensor
 
 _LINEAR = "linear_attention"
 _NEMOTRON_LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 
 
-def qwen3_next(m: Stack) -> None:
-    _qwen_layers(m, sparse=qwen_sparse_layers(m))
-
-
-def qwen3_5(m: Stack) -> None:
-    _qwen_layers(m, sparse=())
-
-
-def qwen3_5_moe(m: Stack) -> None:
-    _qwen_layers(m, sparse=range(m.depth))
-
-
+@family("nemotron_h")
 def nemotron_h(m: Stack) -> None:
     """Each layer is one block, named by a letter of a pattern or in a list."""
     c = m.config
@@ -38,20 +25,26 @@ def nemotron_h(m: Stack) -> None:
         kinds = tuple(_NEMOTRON_LETTERS[letter] for letter in pattern)
     mlp: dict[str, Any] = {"activation": m.activation("mlp_hidden_act", "relu2"), "gated": False}
     m.use_rms_norm(1e-5, "layer_norm_epsilon")
-    m.embed()
+    m.embed(at="embeddings")
     for layer in m.layers():
         m.norm("mlp_norm" if kinds[layer] in ("mlp", "moe") else "attention_norm")
         if kinds[layer] in ("mamba", _LINEAR):
             mixers.mamba2(m)
         elif kinds[layer] in ("attention", FULL):
             key = "attention_head_dim" if c.has("attention_head_dim") and not c.has("head_dim") else "head_dim"
-            m.attention(head_dim=m.head_dim(key, required=True), rope=None)
+            m.attention(head_dim=m.head_dim(key, required=True), rope=None, at="mixer")
         elif kinds[layer] == "mlp":
-            m.mlp(bias=c.flag("mlp_bias"), **mlp)
+            m.mlp(bias=c.flag("mlp_bias"), at="mixer", **mlp)
         else:
-            m.router()
+            m.router(at="mixer.gate")
             _latent_experts(m, c.size_or_none("moe_latent_size"), mlp)
-            m.mlp(c.size("moe_shared_expert_intermediate_size"), "shared_expert", bias=c.flag("mlp_bias"), **mlp)
+            m.mlp(
+                c.size("moe_shared_expert_intermediate_size"),
+                "shared_expert",
+                bias=c.flag("mlp_bias"),
+                at="mixer.shared_experts",
+                **mlp,
+            )
     m.head()
 
 
@@ -61,40 +54,18 @@ def _latent_experts(m: Stack, latent: int | None, mlp: dict[str, Any]) -> None:
     Registers are hidden-wide, so each is mapped as a thinner expert with the same weights and work.
     """
     if latent is None:
-        m.experts(**mlp)
+        m.experts(at="mixer.experts", **mlp)
         return
     inner, rest = divmod(m.config.size("moe_intermediate_size") * latent, m.hidden)
     if not inner:
         raise m.config.wrong("moe_latent_size", "at least hidden_size / moe_intermediate_size")
-    m.experts(inner, extras=mixers.matrices(2 * rest, rest=m.config.size("num_experts")), **mlp)
+    m.experts(inner, extras=mixers.matrices(2 * rest, rest=m.config.size("num_experts")), at="mixer.experts", **mlp)
     m.add(
         Mixer,
         "latent_projection",
         kind="latent experts",
+        at="mixer",
         inward=mixers.matrices(m.hidden, fc1_latent_proj=latent),
         outward=Tensor("fc2_latent_proj", (m.hidden, latent)),
         extras=mixers.vectors(biases=m.config.flag("mlp_bias") * (latent + m.hidden)),
     )
-
-
-def _qwen_layers(m: Stack, sparse: Container[int]) -> None:
-    c = m.config
-    kinds = m.layer_types(m.every(c.size("full_attention_interval", 4), _LINEAR), (FULL, _LINEAR))
-    head_dim = m.head_dim(required=True)
-    gate_bias = mixers.vectors(gate_bias=c.flag("attention_bias") * c.size("num_attention_heads") * head_dim)
-    m.use_rms_norm()
-    m.embed()
-    for layer in m.layers():
-        m.norm("attention_norm")
-        if kinds[layer] == FULL:
-            m.attention(head_dim=head_dim, qk_norm="head", gated=True, extras=gate_bias, **m.biases())
-        else:
-            mixers.gated_delta_net(m)
-        m.norm("mlp_norm")
-        if layer in sparse:
-            m.router()
-            m.experts()
-            m.mlp(c.size("shared_expert_intermediate_size"), "shared_expert", extras=mixers.vectors(switch=m.hidden))
-        else:
-            m.mlp()
-    m.head()

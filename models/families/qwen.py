@@ -1,0 +1,50 @@
+"""Alibaba's Qwen families with softmax attention in every layer."""
+
+from waferscale.models.families.blocks import FULL, SLIDING, Stack, family
+from waferscale.models.families.llama import llama_layers
+
+
+@family("qwen2")
+def qwen2(m: Stack) -> None:
+    llama_layers(m, _qwen_windows(m), rope=m.rope(), qkv_bias=True)
+
+
+@family("qwen3")
+def qwen3(m: Stack) -> None:
+    head_dim, eps = m.head_dim(required=True), m.use_rms_norm()
+    llama_layers(m, _qwen_windows(m), head_dim=head_dim, rope=m.rope(), qk_norm="head", qk_norm_eps=eps, **m.biases())
+
+
+@family("qwen3_moe")
+def qwen3_moe(m: Stack) -> None:
+    rope, window, eps, sparse = m.rope(), _qwen_window(m), m.use_rms_norm(), qwen_sparse_layers(m)
+    m.embed()
+    for layer in m.layers():
+        m.norm("attention_norm")
+        m.attention(rope=rope, window=window, qk_norm="head", qk_norm_eps=eps, **m.biases())
+        m.norm("mlp_norm")
+        if layer in sparse:
+            m.router(renormalise=m.config.flag("norm_topk_prob"))
+            m.experts()
+        else:
+            m.mlp()
+    m.head()
+
+
+def qwen_sparse_layers(m: Stack) -> set[int]:
+    if not m.config.size("num_experts", least=0):
+        return set()
+    step = m.config.size("decoder_sparse_step", 1)
+    return set(range(step - 1, m.depth, step)) - set(m.config.integers("mlp_only_layers"))
+
+
+def _qwen_window(m: Stack) -> int | None:
+    """Qwen's configs name a window even when they do not use it."""
+    return m.optional_window(4096) if m.config.flag("use_sliding_window") else None
+
+
+def _qwen_windows(m: Stack) -> list[int | None]:
+    window, first = _qwen_window(m), m.config.size("max_window_layers", 28, least=0)
+    if window is None:
+        return [None] * m.depth
+    return m.windows([SLIDING if layer >= first else FULL for layer in range(m.depth)], window)
