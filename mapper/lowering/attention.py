@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from waferscale.mapper.lowering.builder import Builder
+from waferscale.mapper.lowering.results import project_out
 from waferscale.models.ops import Attention
 from waferscale.wafer.ir.memory import (
     Buffer,
@@ -39,7 +40,12 @@ def head_columns(op: Attention, counts: Ints) -> Ints:
     return op.kv_heads * fewest_cores(cdiv(op.head_dim, 2 if op.rope else 1), most(counts // op.kv_heads, 1))
 
 
-def attend(b: Builder, op: Attention) -> tuple[Buffer, Sharding]:
+def lower_attention(b: Builder, op: Attention) -> None:
+    mixed, features = _attend(b, op)
+    project_out(b, op, mixed, b.matrix([("out", b.hidden)], features), "out_bias" if op.out_bias else None)
+
+
+def _attend(b: Builder, op: Attention) -> tuple[Buffer, Sharding]:
     """Everything before the output projection. Returns the mixed values and how their features are cut."""
     queries, run = _shard_heads(b, op)
     keys = replace(queries, members=1, chosen=range(1))

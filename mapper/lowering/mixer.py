@@ -1,6 +1,7 @@
 """The generic stateful operator on a rectangle: every byte is placed, and the work is of about the right size."""
 
 from waferscale.mapper.lowering.builder import Builder
+from waferscale.mapper.lowering.results import project_out
 from waferscale.models.ops.mixer import MIXER_SLICES, Mixer
 from waferscale.wafer.ir.memory import Buffer, Sharding, cdiv, least, most
 from waferscale.wafer.ir.operations import Approximate, Linear, Work
@@ -12,7 +13,13 @@ _STATE_PASSES = 3
 """Decay, update, and read out."""
 
 
-def mix(b: Builder, op: Mixer) -> tuple[Buffer, Sharding]:
+def lower_mixer(b: Builder, op: Mixer) -> None:
+    mixed, features = _mix(b, op)
+    if op.outward:
+        project_out(b, op, mixed, b.matrix([(op.outward.role, b.hidden)], features), None)
+
+
+def _mix(b: Builder, op: Mixer) -> tuple[Buffer, Sharding]:
     """Everything before the output projection. Returns the mixed vector and how its features are cut."""
     inward = b.matrix([(t.role, b.over_columns(_part(b, t.shape[0]))) for t in op.inward], b.hidden)
     latest = b.vector("projected", inward.outputs, b.along("y"))

@@ -1,0 +1,73 @@
+"""Matmuls with a core's tile of weights."""
+
+from dataclasses import dataclass
+
+from waferscale.wafer.ir.memory import Axis, Buffer, Size, Tile, least
+from waferscale.wafer.ir.operations.base import Operation, Routing, Work
+
+
+@dataclass(frozen=True, slots=True)
+class Lookup(Operation):
+    """target[t] = the table's row for id source[t], or zeros if another core owns it. Column 0 begins at `start`."""
+
+    source: Buffer
+    table: Tile
+    target: Buffer
+    start: int
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        return (Work(rows, self.table.inputs),)
+
+    def in_bounds(self) -> bool:
+        return bool(self.source.width == 1 and self.target.width == self.table.inputs)
+
+
+@dataclass(frozen=True, slots=True)
+class Linear(Operation):
+    """target[t] = weights @ source[t, :inputs], a partial sum to reduce along `axis`.
+
+    The bias is sharded along that axis, and so stored once: core p adds those from p x `bias.inputs`, counted through
+    the outputs of all the experts.
+    """
+
+    source: Buffer
+    weights: Tile
+    bias: Tile | None
+    target: Buffer
+    axis: Axis
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        tile = self.weights
+        scaling = (Work(rows * tile.scales.width, tile.outputs),) if tile.scales else ()
+        adding = (Work(rows, least(self.bias.inputs, tile.outputs)),) if self.bias else ()
+        return Work(rows * tile.inputs, tile.outputs, tile.values), *scaling, *adding
+
+    def in_bounds(self) -> bool:
+        tile = self.weights
+        biased = self.bias is None or self.bias.values.shape[:2] == (1, 1)
+        return bool(self.source.width >= tile.inputs and self.target.width == tile.outputs and biased)
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertUp(Linear):
+    """For each hit i: target[i] = weights[its expert] @ source[its token], and that expert's bias as in `Linear`."""
+
+    routing: Routing
+
+    def in_bounds(self) -> bool:
+        routing = self.routing
+        room = self.target.tokens >= self.source.tokens * min(routing.chosen, len(routing.held))
+        return Linear.in_bounds(self) and room and self.weights.values.shape[0] == len(routing.held)
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertDown(Linear):
+    """target[t] = the sum over token t's hits i of its weight x (weights[its expert] @ source[i] + bias), or zeros."""
+
+    routing: Routing
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        return (*Linear.work(self, rows), Work(rows, self.weights.inputs))
+
+    def in_bounds(self) -> bool:
+        return Linear.in_bounds(self) and self.weights.values.shape[0] == len(self.routing.held)
