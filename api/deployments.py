@@ -1,7 +1,8 @@
 """Read the planner's options into deployments: a model and a workload on each kind of hardware, at its price."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from waferscale.api.options import Options, arguments, file_name, options_of
@@ -14,7 +15,7 @@ from waferscale.common.flags import flag
 from waferscale.common.format import excerpt
 from waferscale.common.limits import MAX_CONTEXT, MAX_DEVICES, MAX_WAFERS
 from waferscale.common.names import choose, find, suggest
-from waferscale.common.units import parse_count
+from waferscale.common.units import parse_count, parse_number
 from waferscale.models.spec import ModelSpec
 from waferscale.planner.deployment import GPU, WAFER, Deployment, Speculation
 from waferscale.planner.gpu import Gpu, gpu_names, is_gpu, load_gpu
@@ -149,7 +150,27 @@ def _platform(
 
 
 def _workload(spec: ModelSpec, options: Options) -> Workload:
-    """Read the workload. Of the context, the prompt and the output, those left out make up the others."""
+    workload = _lengths(spec, options)
+    prefix_len = cached_tokens(options.get("prefix_len", 0))(workload.prompt_len)
+    if prefix_len >= workload.prompt_len:
+        raise InputError(
+            f"--prefix-len {prefix_len:,} leaves nothing to compute of a prompt of {workload.prompt_len:,} tokens. "
+            "The prefix is part of --prompt-len."
+        )
+    return replace(workload, prefix_len=prefix_len)
+
+
+def cached_tokens(prefix_len: Any) -> Callable[[int], int]:
+    """Read `--prefix-len`, a count or a percentage, as a function of a prompt's length."""
+    if str(prefix_len).rstrip().endswith("%"):
+        share = parse_number(prefix_len, "--prefix-len", most=1)
+        return lambda prompt_len: min(round(share * prompt_len), prompt_len - 1)
+    tokens = parse_count(prefix_len, "--prefix-len", least=0, most=MAX_CONTEXT)
+    return lambda _: tokens
+
+
+def _lengths(spec: ModelSpec, options: Options) -> Workload:
+    """Of the context, the prompt and the output, those left out make up the others."""
     users, context, prompt, output = map(options.value, ("batch", "context", "prompt_len", "output_len"))
     if context is None:
         usual = max(1, min(_DEFAULT_LEN, read_context(spec, None)[0] // 2))

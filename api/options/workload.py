@@ -17,6 +17,7 @@ ROWS = (
     _served("context", "N", "KV cache tokens held for each user. Default: prompt and output.", or_auto(_TOKENS)),
     _served("prompt_len", "N", "Tokens in a prompt. Default: 1024, or what --context leaves.", or_auto(_TOKENS)),
     _served("output_len", "N", "Tokens in an answer. Default: 1024, or less in a short context.", or_auto(_TOKENS)),
+    _served("prefix_len", "N|SHARE", "Tokens of each prompt that are in the KV cache already, such as 27000 or 90%."),
     _served("draft", "MODEL", "Decode speculatively, with this model on devices of its own."),
     _served("draft_len", "N", "Tokens drafted in a round.", count(most=64), 4),
     _served("acceptance", "SHARE", "The chance that a drafted token is kept, such as 0.7.", number(most=1)),
