@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice, product
@@ -23,7 +23,7 @@ from waferscale.common.progress import Progress, quietly
 from waferscale.common.units import parse_count
 from waferscale.planner import sweep_rows
 from waferscale.planner.deployment import Deployment
-from waferscale.planner.sweep import SweepTask, failed_row, fill, plan_point
+from waferscale.planner.sweep import SweepTask, failed_row, fill, locked, plan_point
 from waferscale.planner.sweep_rows import Row
 from waferscale.planner.workers import local_cores, run_all
 
@@ -92,7 +92,8 @@ def sweep(
     def work(todo: Sequence[str]) -> Generator[Row, None, None]:
         return _work([(name, grid[name]) for name in todo], hardware, workers, scheduler)
 
-    rows, resumed, rewritten = fill(list(grid), names, path, shown, work, on_progress)
+    with nullcontext() if path is None else locked(path):
+        rows, resumed, rewritten = fill(list(grid), names, path, shown, work, on_progress)
     return SweepResult(columns=tuple(names), rows=rows, resumed=resumed, warnings=(*warnings, *rewritten))
 
 
@@ -169,7 +170,7 @@ def _names(points: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 
     @cache
     def device(hw: str) -> str:
-        return sweep_rows.device_digest(load_device(hw))
+        return sweep_rows.digest("", vars(load_device(hw)))
 
     for each in points:
         models = [config(each[key]) for key in ("model", "draft") if key in each]

@@ -1,12 +1,14 @@
 """The work of a sweep: plan each point of a grid, and keep the rows in a file that can be resumed."""
 
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from waferscale import __version__
 from waferscale.common.errors import InputError, WaferscaleError
@@ -43,7 +45,12 @@ def fill(
 ) -> tuple[tuple[Row, ...], int, list[str]]:
     """Work out the points that the file lacks. Returns every row, how many were resumed, and any warnings."""
     jsonl, warnings = path is not None and sweep_rows.is_jsonl(path), []
-    rows = {} if path is None else sweep_rows.read_rows(path)
+    found = {} if path is None else sweep_rows.read_rows(path)
+    rows = {name: row for name, row in found.items() if sweep_rows.is_current(row)}
+    if earlier := len(found) - len(rows):
+        warnings.append(
+            f"An earlier release wrote {earlier:,} rows of {path}. Its models differ, so they are worked out again."
+        )
     if strangers := rows.keys() - set(grid):
         raise InputError(
             f"{plain_text(str(path))} holds {len(strangers):,} rows of another sweep, with other options, models or "
@@ -52,17 +59,38 @@ def fill(
     rows, resumed = {name: shown(row) for name, row in rows.items()}, len(rows)
     if todo := [name for name in grid if name not in rows]:
         if path is not None:
-            warnings = _start(path, sweep_rows.as_text(rows.values(), names, jsonl))
+            warnings += _start(path, sweep_rows.as_text(rows.values(), names, jsonl))
         with closing(work(todo)) as finished:
             for row in map(shown, finished):
                 rows[row["point"]] = row
                 if path is not None:
-                    with open(path, "a", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                        file.write(sweep_rows.as_text([row], names, jsonl, header=False))
+                    _append(path, sweep_rows.as_text([row], names, jsonl, header=False))
                 progress(f"Sweeping {len(grid):,} points", len(rows) / len(grid))
         if path is not None:
             write_atomic(path, sweep_rows.as_text((rows[name] for name in grid), names, jsonl))
     return tuple(rows[name] for name in grid), resumed, warnings
+
+
+@contextmanager
+def locked(path: str) -> Iterator[None]:
+    """Keep other sweeps off a file, by a lock beside it that the system releases if this process dies."""
+    try:
+        with FileLock(f"{os.path.realpath(path)}.lock", blocking=False):
+            yield
+    except Timeout:
+        raise InputError(
+            f"Another sweep is writing {plain_text(path)}. Wait for it to end, or choose another {flag('out')}."
+        ) from None
+
+
+def _append(path: str, text: str) -> None:
+    try:
+        with open(path, "a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            file.write(text)
+    except OSError as error:
+        raise WaferscaleError(
+            f"Cannot add a row to {plain_text(path)}: {error.strerror}. Once there is room, the same command resumes."
+        ) from None
 
 
 def _start(path: str, text: str) -> list[str]:

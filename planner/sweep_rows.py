@@ -12,7 +12,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields
 from typing import Any
 
 from waferscale import __version__
@@ -67,12 +66,6 @@ def digest(prefix: str, *parts: object) -> str:
     return prefix + hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
-def device_digest(device: Any) -> str:
-    """Hash a wafer or a GPU. Stored rows are named by this text, whose order is fixed, with the sources last."""
-    names = sorted((each.name for each in fields(device)), key=lambda name: name == "sources")
-    return digest("", f"{type(device).__name__}({', '.join(f'{name}={getattr(device, name)!r}' for name in names)})")
-
-
 def sealed(values: Mapping[str, Any], point: str) -> Row:
     """Return the stored columns, with figures rounded as the file will hold them."""
     given = {**values, "format": FORMAT, "made_by": _MADE_BY, "point": point}
@@ -117,13 +110,23 @@ def read_rows(path: str) -> dict[str, Row]:
             row = {key: _typed(record[key], kind) for key, kind in _CHECKED.items()}
             if digest("c", row) == str(record["check"]).strip():
                 rows[row["point"]] = {**row, "check": digest("c", row)}
-    for made_by in {str(record.get("made_by")).strip() for record in records} - {_MADE_BY}:
-        if re.fullmatch(r"waferscale \d+\.\d+\S*", made_by) and not _MADE_BY.startswith(made_by):
+    for made_by in {str(record.get("made_by")).strip() for record in records}:
+        if _release(made_by) > _release(_MADE_BY):
             raise InputError(
-                f"{shown} was made by {excerpt(made_by)}, whose columns and figures may differ from those of "
-                f"{_MADE_BY}. Choose another {flag('out')}, or delete the file."
+                f"{shown} was made by {excerpt(made_by)}, which is newer than this {_MADE_BY}. "
+                f"Upgrade, or choose another {flag('out')}."
             )
     return rows
+
+
+def is_current(row: Row) -> bool:
+    """Say whether this release worked a row out. An earlier one may have had other models of the hardware."""
+    return bool(row["made_by"] == _MADE_BY)
+
+
+def _release(made_by: str) -> tuple[int, ...]:
+    found = re.match(r"waferscale (\d+(?:\.\d+)*)", made_by)
+    return tuple(map(int, found[1].split("."))) if found else ()
 
 
 def _json_records(text: str) -> Iterator[Row]:

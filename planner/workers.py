@@ -1,11 +1,20 @@
 """Run many tasks on this machine's cores or on a Dask cluster, and hand back each result as it comes."""
 
+import logging
 import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    BrokenExecutor,
+    CancelledError,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    wait,
+)
 from contextlib import contextmanager
 from itertools import islice
 from typing import TypeVar
@@ -69,7 +78,9 @@ def _cluster(address: str) -> Iterator[Executor]:
     if not address.strip():  # Dask would go and look for a cluster of its own choosing.
         raise InputError(f"{flag('scheduler')} is empty: give the address of a Dask scheduler.")
     try:
-        from distributed import Client
+        from distributed import Client, KilledWorker
+        from distributed.client import ClosedClientError
+        from distributed.comm.core import CommClosedError
     except ImportError:
         raise InputError(f"{flag('scheduler')} needs Dask: pip install distributed.") from None
     try:
@@ -79,5 +90,14 @@ def _cluster(address: str) -> Iterator[Executor]:
             f"{flag('scheduler')}: no Dask scheduler answers at {excerpt(address)}. Give its address, such as "
             "tcp://127.0.0.1:8786, or leave the option out to use this machine."
         ) from None
-    with client:
-        yield client.get_executor(pure=False)  # type: ignore[no-untyped-call]
+    log = logging.getLogger("distributed.client")
+    was_disabled, log.disabled = log.disabled, True  # It logs a traceback for a scheduler that has gone.
+    try:
+        with client:
+            yield client.get_executor(pure=False)  # type: ignore[no-untyped-call]
+    except (CancelledError, ClosedClientError, CommClosedError, KilledWorker):
+        raise WaferscaleError(
+            f"The Dask cluster at {excerpt(address)} was lost. With {flag('out')}, the same command resumes."
+        ) from None
+    finally:
+        log.disabled = was_disabled

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from waferscale.api.validation import validate
     from waferscale.common.errors import InputError, WaferscaleError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "api.comparing": ("Comparison", "compare"),

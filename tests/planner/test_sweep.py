@@ -4,10 +4,11 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
-from waferscale import InputError, plan, sweep
+from waferscale import InputError, WaferscaleError, plan, sweep
 from waferscale.planner import sweep_rows
 
 GRID = {"model": "llama-3.1-8b", "hw": "h100", "devices": 1, "vary": ["context=1k,64k", "batch=1,4,64"], "jobs": 1}
@@ -105,8 +106,46 @@ def test_other_files_are_left_alone(tmp_path, monkeypatch):
     refused("another sweep", dtype="fp8")
     gpu.write_text(gpu.read_text() + "usd_per_hour = 1\n")
     refused("another sweep")
-    monkeypatch.setattr(sweep_rows, "_MADE_BY", "waferscale 9.0")
-    refused("made by 'waferscale")
+    monkeypatch.setattr(sweep_rows, "_MADE_BY", "waferscale 0.0.9")
+    refused("newer than this")
+
+
+@pytest.mark.parametrize("name", ["sweep_format_1.csv", "sweep_format_1.jsonl"])
+def test_an_earlier_releases_rows_are_worked_out_again_and_kept(tmp_path, name):
+    old, path = Path(__file__).with_name(name).read_bytes(), tmp_path / name
+    path.write_bytes(old)
+    result = sweep(**GRID, out=path)
+    assert result.resumed == 0 and result.rows == sweep(**GRID).rows
+    assert "earlier release wrote 6 rows" in result.warnings[0] and Path(f"{path}.bak").read_bytes() == old
+    assert sweep(**GRID, out=path).resumed == 6
+
+
+def test_a_second_sweep_on_one_file_is_refused(tmp_path):
+    def intrude(task, done):
+        with pytest.raises(InputError, match="Another sweep is writing"):
+            sweep(**GRID, dtype="fp8", out=tmp_path / "grid.csv")
+
+    assert len(sweep(**GRID, out=tmp_path / "grid.csv", on_progress=intrude).rows) == len(table(tmp_path / "grid.csv"))
+
+
+def test_a_file_that_cannot_grow_is_named(tmp_path):
+    limited = (
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (700, 700)); import waferscale.cli as c; c.main()"
+    )
+    words = [
+        "sweep",
+        "gpt2",
+        "--hw",
+        "h100",
+        "--vary",
+        "batch=1,2,3,4",
+        "--jobs",
+        "1",
+        "--out",
+        str(tmp_path / "a.csv"),
+    ]
+    done = subprocess.run([sys.executable, "-Bc", limited, *words], capture_output=True, text=True)
+    assert done.returncode == 1 and "a.csv: File too large" in done.stderr
 
 
 def test_names_are_never_formulas(tmp_path):
@@ -130,6 +169,19 @@ def test_a_dask_cluster_gives_the_same_rows():
     cluster = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(**cluster) as local:
         assert sweep(**grid, scheduler=local.scheduler_address).rows == sweep(**grid, jobs=1).rows
+
+        def lose(task, done):
+            local.scheduler.loop.add_callback(local.scheduler.close)
+
+        with pytest.raises(WaferscaleError, match="was lost"):
+            sweep(
+                "toy",
+                hw="teach",
+                context=8,
+                vary={"batch": range(1, 99)},
+                scheduler=local.scheduler_address,
+                on_progress=lose,
+            )
 
 
 def test_a_scheduler_that_does_not_answer_is_bad_input(monkeypatch):
