@@ -18,12 +18,12 @@ from waferscale.common.names import choose, find, suggest
 from waferscale.common.units import parse_count, parse_number
 from waferscale.models.spec import ModelSpec
 from waferscale.planner.deployment import GPU, WAFER, Deployment, Speculation
-from waferscale.planner.gpu import Gpu, gpu_names, is_gpu, load_gpu
+from waferscale.planner.gpu import Gpu, gpu_names, is_gpu, load_gpu, override_gpu
 from waferscale.planner.on_gpus import OnGpus
 from waferscale.planner.platform import Platform, Workload
-from waferscale.planner.pricing import price_device
+from waferscale.planner.pricing import price_device, pricing_warnings
 from waferscale.planner.speculation import Speculating
-from waferscale.wafer.hardware.file import load_hardware, preset_names
+from waferscale.wafer.hardware.file import hardware_warnings, load_hardware, preset_names
 from waferscale.wafer.hardware.spec import Hardware
 
 if TYPE_CHECKING:
@@ -96,13 +96,16 @@ def _by_name(given: Any, key: str, names: Sequence[str]) -> dict[str, Any]:
 def read_deployment(argument: ModelArgument, given: Mapping[str, Any]) -> Deployment:
     """Read the options for one piece of hardware, as `options_by_hardware` returns them."""
     options, kind = Options("plan", given), kind_of(given["hw"])
-    gpu = load_gpu(options["hw"]) if kind == GPU else None
+    gpu = override_gpu(load_gpu(options["hw"]), **options.value("hw_set") or {}) if kind == GPU else None
     platform, spec, problem = _platform(argument, options, gpu)
     device = problem.hardware if problem else gpu
     assert device
     amounts = {row.name: options.value(row.name) for row in pricing_options.ROWS if row.name in options}
     pricing, assumptions = price_device(device, options | amounts)
-    speculation, warnings = None, []
+    speculation, warnings = (
+        None,
+        [*pricing_warnings(device, options), *(hardware_warnings(problem.hardware) if problem else ())],
+    )
     if "draft" in options:
         plain = {key: value for key, value in options.items() if key not in ("set", "tensor_parallel")}
         draft, small, _ = _platform(options["draft"], Options("plan", plain), gpu)

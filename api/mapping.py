@@ -25,7 +25,7 @@ from waferscale.mapper.lowering.lower import decode_program
 from waferscale.mapper.problem import Mapping
 from waferscale.mapper.schedule import Phase, decode_phase, prefill_phase
 from waferscale.models.graph import Graph
-from waferscale.planner.published import beyond_reported
+from waferscale.planner.evidence import beyond_reported
 from waferscale.wafer.hardware.spec import Hardware
 
 Core = str | tuple[int, int] | tuple[int, int, int]
@@ -141,7 +141,7 @@ def mapped_fields(
         "wafers": mapping.wafers,
         "cores_used": mapping.cores,
         "stages": stages,
-        "sram": summaries.sram(mapping, stages),
+        "sram": summaries.sram(mapping, phases[-1].passes[0].program, stages),
         "traffic": traffic,
         "timing": timing,
         "bounds": Bounds(problem.least_wafers, least_cycles(problem, traffic.position + 1)),

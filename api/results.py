@@ -11,6 +11,7 @@ from waferscale.api.records import OnMesh, Viewable
 if TYPE_CHECKING:  # These bring in NumPy, which a plan for GPUs does without.
     from waferscale.api.setup import Setup
     from waferscale.mapper.problem import Mapping
+    from waferscale.mapper.sram_overhead import SramOverhead
     from waferscale.runtime.generation import Generated, Verification
     from waferscale.runtime.host import Host
     from waferscale.wafer.analysis.colors import Colors
@@ -91,6 +92,7 @@ class SramSummary:
     """This counts the weights and the KV cache without copies or padding."""
     tied_table_copies: int | None
     """There are 1 or 2 copies where the embedding and the LM head are tied."""
+    overhead: SramOverhead
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,8 @@ class Timing:
     """These are the cycles of one token's pipeline latency, or for prefill those of all the passes."""
     colors: Colors
     approximate: bool
+    projection: tuple[str, ...]
+    """These set it apart from the measurements that the cycle model is fitted to. With none, they cover it."""
     serving: tuple[Serving, ...]
     prefill: Prefill | None
 

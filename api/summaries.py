@@ -21,12 +21,14 @@ from waferscale.api.results import (
 from waferscale.api.setup import Setup
 from waferscale.mapper.problem import Mapping
 from waferscale.mapper.schedule import Phase, decode_phase, largest_microbatch
-from waferscale.models.ops import Experts, LMHead
+from waferscale.mapper.sram_overhead import sram_overhead
+from waferscale.models.ops import Experts
 from waferscale.models.sizes import params
 from waferscale.models.spec import ModelSpec
+from waferscale.planner.evidence import projection
 from waferscale.wafer.analysis.colors import count_colors
 from waferscale.wafer.analysis.traffic import Passes, analyse
-from waferscale.wafer.ir.program import Region
+from waferscale.wafer.ir.program import Program, Region
 
 if TYPE_CHECKING:
     from waferscale.wafer.executor import Outcome
@@ -94,7 +96,7 @@ def stages(phases: Sequence[Phase]) -> tuple[StageSummary, ...]:
     return tuple(summaries)
 
 
-def sram(mapping: Mapping, summaries: Sequence[StageSummary]) -> SramSummary:
+def sram(mapping: Mapping, program: Program, summaries: Sequence[StageSummary]) -> SramSummary:
     problem, hardware = mapping.problem, mapping.problem.hardware
 
     def total(use: str) -> int:
@@ -110,7 +112,8 @@ def sram(mapping: Mapping, summaries: Sequence[StageSummary]) -> SramSummary:
         buffer_bytes=total("buffer_bytes"),
         free_bytes=mapping.cores * hardware.sram_bytes - total("used_bytes"),
         needed_bytes=problem.needed_bytes,
-        tied_table_copies=min(len(mapping.stages), 2) if isinstance(head, LMHead) and head.tied_to else None,
+        tied_table_copies=min(len(mapping.stages), 2) if head.owner != head.name else None,
+        overhead=sram_overhead(program, problem),
     )
 
 
@@ -148,6 +151,7 @@ def decode_timing(mapping: Mapping, phase: Phase, span: int, prefill: Prefill | 
         by_operator=first.by_operator,
         colors=count_colors(phase.passes[0].program),
         approximate=_approximate(phase),
+        projection=projection(mapping, users, prefill.product if prefill else None),
         serving=_serving(mapping, phase, span, users),
         prefill=prefill,
     )
@@ -183,6 +187,7 @@ def prefill_timing(mapping: Mapping, prompt: Phase, last: Phase) -> Timing:
         by_operator=dict(by_operator),
         colors=count_colors(timed[0][0].program),
         approximate=_approximate(last),
+        projection=projection(mapping, 1, prompt.product),
         serving=(),
         prefill=prefill,
     )

@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -40,6 +41,8 @@ class DeviceSpec:
     name: str
     description: str = ""
     sources: tuple[Source, ...] = field(default=(), compare=False)
+    unpriced: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    """Each pair is a field of price or power, and a key that has changed since without changing it."""
 
 
 D = TypeVar("D", bound=DeviceSpec)
@@ -56,6 +59,10 @@ class DeviceFormat(ABC, Generic[D]):
     keys: ClassVar[Keys]
     required: ClassVar[Sequence[str]]
     """The keys that a file with no `base` must have."""
+    costs: ClassVar[Sequence[str]] = ()
+    """The fields of price and power."""
+    costly: ClassVar[Sequence[str]] = ()
+    """The keys that would change those on a real device, in a way that nothing here models."""
 
     @abstractmethod
     def defaults(self, values: Mapping[str, Any], path: Path) -> D:
@@ -108,7 +115,10 @@ class DeviceFormat(ABC, Generic[D]):
 
     def revise(self, device: D, values: Mapping[str, Any], sources: Iterable[Source]) -> D:
         """Set some fields, and keep the latest source of each figure that the result has."""
-        device = replace(device, **values)
+        differing = {name for name, value in values.items() if value != getattr(device, name)}
+        changed = [key for key in self.costly if differing.intersection(self.fields(key))]
+        unpriced = dict.fromkeys([*device.unpriced, *product(self.costs, changed)])
+        device = replace(device, **values, unpriced=tuple(pair for pair in unpriced if pair[0] not in values))
         latest = {source.key: source for source in (*device.sources, *sources)}
         return replace(device, sources=tuple(s for s in latest.values() if getattr(device, s.key) is not None))
 

@@ -6,10 +6,8 @@ from typing import Any
 
 from waferscale.common.errors import InputError
 from waferscale.common.flags import flag
-from waferscale.common.units import parse_mesh
 from waferscale.planner.cost import AS_OF, USD_PER_KWH, YEARS, Pricing
 from waferscale.planner.gpu import Gpu
-from waferscale.wafer.hardware.file import load_hardware
 from waferscale.wafer.hardware.spec import Hardware
 
 _FIELDS = {"usd_per_hour": "usd_per_hour", "price": "price_usd", "power": "power_w"}
@@ -54,10 +52,21 @@ def _figure(device: Hardware | Gpu, key: str, options: Mapping[str, Any]) -> Ass
     if value is None:
         return Assumption(flag(key), None, f"Not known for {device.name}")
     source = next(each.text for each in device.sources if each.key == _FIELDS[key])
-    if "mesh" in options:
-        width, height = parse_mesh(options["mesh"], flag("mesh"))
-        share = width * height / load_hardware(options["hw"]).cores
-        value, source = share * value, f"{share:.3g} of a whole {device.name}'s, by cores; no such part is sold"
-    if changed := [flag(option) for option in ("sram", "clock") if option in options]:
-        source += f". Not adjusted for {' or '.join(changed)}"
+    if changed := [name for figure, name in device.unpriced if figure == _FIELDS[key]]:
+        source += f". Not adjusted for the change of {' or '.join(changed)}"
     return Assumption(flag(key), value, source)
+
+
+def pricing_warnings(device: Hardware | Gpu, options: Mapping[str, Any]) -> tuple[str, ...]:
+    """Warn where the hardware has been changed, and its price or power has not."""
+    given = {_FIELDS[key] for key in options.keys() & _FIELDS.keys()}
+    given |= {"price_usd", "usd_per_hour"} if given - {"power_w"} else set()
+    ignored = [pair for pair in device.unpriced if pair[0] not in given and getattr(device, pair[0]) is not None]
+    if not ignored:
+        return ()
+    figures = dict.fromkeys("energy" if figure == "power_w" else "cost" for figure, _ in ignored)
+    changed = dict.fromkeys(key for _, key in ignored)
+    return (
+        f"The figures for {' and '.join(figures)} ignore the change of {' and '.join(changed)} on {device.name}. "
+        f"Give your own with {flag('price')} and {flag('power')}.",
+    )

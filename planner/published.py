@@ -1,13 +1,7 @@
 """Quoted figures: published measurements of real wafers, and recorded runs of the network simulator BookSim 2."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
-
-from waferscale.mapper.problem import Mapping
-from waferscale.models.load import load_model
-from waferscale.models.sizes import params
-from waferscale.models.spec import ModelSpec
-from waferscale.wafer.hardware.file import load_hardware
 
 WAFERLLM = "He et al., WaferLLM (OSDI 2025, arXiv 2502.04563), Tables 3 and 4"
 LAUNCH = "Cerebras, Introducing Cerebras Inference: AI at Instant Speed (cerebras.ai/blog, August 2024)"
@@ -101,25 +95,3 @@ NETWORK_RUNS = (
     NetworkRun("uniform", 0.425, True, 0.376646),
     NetworkRun("transpose", 0.1, False, 21.1655),
 )
-
-
-def beyond_reported(mapping: Mapping, tokens_per_s: float) -> str | None:
-    """Return a note if one user's decode speed beats what was reported for a model of this shape on this hardware."""
-    problem = mapping.problem
-    for reported in SERVICE_SPEEDS:
-        if (
-            tokens_per_s > reported.tokens_per_s
-            and replace(problem.hardware, name="", description="")
-            == replace(load_hardware(reported.hardware), name="", description="")
-            and _shape(problem.spec) == _shape(load_model(reported.model).spec)
-        ):
-            return (
-                f"This mapping beats what real systems have reported: {tokens_per_s:,.0f} tokens/s is modelled, "
-                f"{tokens_per_s / reported.tokens_per_s:.2f} times the {reported.tokens_per_s:,.0f} that the vendor "
-                f"gave at launch for a model of this shape with 16-bit weights. See `waferscale validate`."
-            )
-    return None
-
-
-def _shape(spec: ModelSpec) -> tuple[int, int, int]:
-    return spec.layers, spec.hidden, params(spec)

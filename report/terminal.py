@@ -11,7 +11,7 @@ from waferscale.api.results import CoreMap, FitFailure, MapOutcome, MapResult, R
 from waferscale.api.summaries import CAUSES
 from waferscale.common.format import counted, format_count, format_seconds, plain_text
 from waferscale.report.picture import badge, picture
-from waferscale.report.text import BLANK, line, notes, number, remedy_list, rows, size, table
+from waferscale.report.text import BLANK, evidence, line, notes, number, remedy_list, rows, size, table
 
 Row = tuple[str, Iterable[str]]
 """A row is a title and its lines."""
@@ -103,13 +103,15 @@ def _stages(stages: Sequence[StageSummary], wafers: bool) -> Table:
 
 
 def _sram(result: MapResult) -> list[str]:
-    sram = result.sram
+    sram, lost = result.sram, result.sram.overhead
     tied = {None: "", 1: "; the tied table is stored once", 2: "; the tied table is stored twice"}
     return [
         f"the fullest core holds {sram.max_core_bytes:,} of {sram.budget_bytes:,} B",
         ", ".join(f"{use} {size(getattr(sram, f'{key}_bytes'))}" for use, key in _USES.items()),
         f"{size(sram.needed_bytes)} without padding or copies, so at least {counted(result.bounds.wafers, 'wafer')}"
         + tied[sram.tied_table_copies],
+        f"copies take {size(lost.copy_bytes)}, scales {size(lost.scale_bytes)} and padding "
+        f"{size(lost.padding_bytes + lost.kv_padding_bytes)}",
     ]
 
 
@@ -136,6 +138,7 @@ def _timing(result: MapResult) -> Iterator[str]:
         yield f"{timing.cycles_per_token:,.0f} cycles a token ({bound}), {layer}"
     else:
         yield f"{speed} prompt tokens/s, limited by {timing.limit}; {layer}"
+    yield evidence(timing.projection)
     yield "by cause: " + _percentages({CAUSES[cause]: cycles for cause, cycles in timing.by_cause.items()})
     yield "by operator: " + _percentages(timing.by_operator)
     for way in {way.microbatch: way for way in timing.serving}.values():

@@ -79,3 +79,10 @@ def as_text(view: RenderableType) -> str:
     wide = console(_WIDTH)
     lines = wide.render_lines(view, pad=False)
     return "\n".join("".join(segment.text for segment in each).rstrip() for each in lines)
+
+
+def evidence(projection: Sequence[str]) -> str:
+    """Say whether measurements cover a timing."""
+    if not projection:
+        return "within the range that has been measured"
+    return f"a projection, as no measurement covers: {'; '.join(projection)}"

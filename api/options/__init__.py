@@ -58,6 +58,8 @@ def arguments(options: Mapping[str, Any]) -> list[str]:
     for key, value in options.items():
         if key == "set" and isinstance(value, Mapping):
             value = [f"{name}={json.dumps(each)}" for name, each in value.items()]
+        elif key == "hw_set" and isinstance(value, Mapping):
+            value = [f"{name}={each}" for name, each in value.items()]
         elif key in _FILE_NAMES and value is not None:
             value = file_name(value, key)
         elif isinstance(value, list | tuple) and any(row.name == key and row.metavar == "WxH" for row in TABLE):

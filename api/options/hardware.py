@@ -1,8 +1,12 @@
 """The options that choose the devices, override a wafer's figures and split a model over GPUs."""
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from waferscale.api.options.option import MAPPING, PLANNING, Option, count, or_auto
+from waferscale.common.errors import InputError
+from waferscale.common.format import excerpt
 from waferscale.common.limits import MAX_DEVICES, MAX_WAFERS
 
 _mapped = partial(Option, commands=MAPPING)
@@ -12,8 +16,19 @@ _wafer = partial(Option, commands=(*MAPPING, *PLANNING), only_for="wafer")
 _gpu = partial(Option, commands=PLANNING, only_for="gpu", constrains=True)
 _WAFERS, _DEVICES = or_auto(count(most=MAX_WAFERS)), or_auto(count(most=MAX_DEVICES))
 
+
+def _figures(given: Any, flag: str) -> dict[str, Any]:
+    """Read `hop_cycles=2`, a list of those, or a mapping."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    pairs = [str(each).partition("=") for each in (given if isinstance(given, list | tuple) else [given])]
+    for key, _, _ in (pair for pair in pairs if not pair[2].strip()):
+        raise InputError(f"{flag} {excerpt(key)}: write a key of a hardware file and its value, such as hop_cycles=2.")
+    return {key.strip().lower().replace("-", "_"): value.strip() for key, _, value in pairs}
+
+
 ROWS = (
-    _mapped("hw", "NAME|FILE", "wse3, wse2, teach, or a TOML file.", default="wse3"),
+    _mapped("hw", "NAME|FILE", "wse3, wse2, cs4, teach, or a TOML file.", default="wse3"),
     _planned("hw", "NAME|FILE", "wse3, wse2, a100, h100, h200, b200, or a TOML file.", default="wse3"),
     _compared("hw", "NAME|FILE", "Repeatable, or a list. Default: wse3 and h100.", multiple=True),
     _mapped("wafers", "N|auto", "Wafers available; auto is the fewest that fit.", _WAFERS, 1),
@@ -21,6 +36,14 @@ ROWS = (
     _compared("wafers", "N", "Fix the number of wafers. Default: the fewest for each batch."),
     _compared("devices", "N", "Fix the number of GPUs. Default: several are tried."),
     _gpu("tensor_parallel", "N", "GPUs that share each layer. Default: the most in a node.", _DEVICES),
+    Option(
+        "hw_set",
+        "KEY=VALUE",
+        "Change any key of the hardware's file; repeatable.",
+        _figures,
+        commands=(*MAPPING, *PLANNING),
+        multiple=True,
+    ),
     _wafer("mesh", "WxH", "Override the number of cores."),
     _wafer("sram", "SIZE", "Override a core's SRAM: 48KiB is 49,152 B, 48KB is 48,000 B."),
     _wafer("code_reserve", "SIZE", "Override the SRAM that each core keeps for code."),

@@ -31,8 +31,10 @@ from waferscale.report.scene.floor import dead_cores, floor_plan
 from waferscale.report.scene.links import link_terms
 from waferscale.report.scene.memory import memory_maps
 from waferscale.report.scene.timeline import timeline
+from waferscale.report.text import evidence
 
 _Drawn = MapResult | FitFailure | MeshResult
+
 _HERE = Path(__file__).parent
 _MAP_SCRIPTS = (
     *("unpack", "text", "memory", "links", "defects", "colours", "heat", "camera", "map", "messages", "motion"),
@@ -130,6 +132,7 @@ def _templates() -> jinja2.Environment:
         "number": _number,
         "percent": lambda share: f"{share:.0%}" if 0.095 <= share <= 0.99 or share == 1 else f"{share:.1%}",
         "usd": dollars,
+        "evidence": evidence,
         "assumed": assumed,
         "amended": _amended,
         "plain": plain_text,

@@ -11,7 +11,9 @@ from waferscale.api.mapping import map_model
 from waferscale.api.validation import validate
 from waferscale.commands.validate import command
 from waferscale.common.errors import InputError
-from waferscale.planner.published import LAYER_RUNS, beyond_reported
+from waferscale.models.load import load_model
+from waferscale.planner.evidence import beyond_reported
+from waferscale.planner.published import LAYER_RUNS
 
 ROOT = Path(__file__).parents[2]
 FIT = runpy.run_path(str(ROOT / "scripts" / "fit_wafer.py"))
@@ -92,7 +94,23 @@ def test_a_speed_beyond_the_reported_one_is_noted_by_shape_and_hardware():
     )
     assert note(speed=1800) is None
     assert note(hardware=replace(problem.hardware, clock_hz=2e9)) is None
-    assert note(spec=replace(problem.spec, ops=problem.spec.ops[1:])) is None
+    assert note(spec=load_model("llama-3.1-8b", overrides=["vocab_size=128000"]).spec) == note()
+    assert "times the 3,600" in note(4000, spec=load_model("llama-3.1-8b", overrides=["num_hidden_layers=16"]).spec)
+    assert "times the 450" in note(spec=load_model("llama-3.1-70b").spec)
+    assert note(10**6, spec=load_model("gpt2").spec) is None
+
+
+def test_a_timing_says_what_makes_it_a_projection():
+    run = LAYER_RUNS[0]
+    measured = {"hw": "wse2", "dtype": "fp16", "region": "420x420", "layers_per_stage": 1, "schedule": "waferllm"}
+
+    def reasons(**changes):
+        return map_model(run.config, **measured | changes).timing.projection
+
+    assert reasons() == ()
+    assert reasons(hw="wse3", batch=2) == ("hardware other than a WSE-2", "a batch")
+    assert reasons(phase="prefill", context=16, prefill="broadcast") == ("broadcast prefill",)
+    assert reasons(set="num_hidden_layers=2", layers_per_stage=2) == ("several layers to a stage",)
 
 
 def test_the_fit_recovers_the_constants_that_made_the_data():

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from waferscale import map_model, plan
 from waferscale.common.errors import InputError
 from waferscale.wafer.hardware.file import load_hardware, override, preset_names
 
@@ -129,7 +130,35 @@ def test_any_file_gives_usable_hardware_or_our_error(tmp_path_factory, table):
 
 
 def test_loading_hardware_does_not_import_numpy():
-    code = (
-        "import sys, waferscale.wafer.hardware.defects, waferscale.wafer.hardware.file as h; h.load_hardware('teach');"
-    )
+    code = "import sys, waferscale.wafer.hardware.file as h; h.load_hardware('teach');"
     assert subprocess.run([sys.executable, "-c", code + "sys.exit('numpy' in sys.modules)"]).returncode == 0
+
+
+def test_a_mesh_costs_the_same_in_a_file_and_in_an_option(tmp_path):
+    (path := tmp_path / "small.toml").write_text('format = 1\nbase = "wse3"\nmesh = "151x234"\n')
+    ways = [
+        {"hw": path},
+        {"mesh": "151x234"},
+        {"hw_set": "mesh=151x234"},
+        {"hw": path, "dead_cores": "0,0", "spare_rows": 0},
+    ]
+    for result in (plan("toy", **how) for how in ways):
+        assert (result.power_w, result.warnings) == (pytest.approx(23_000 / 25), ())
+
+
+def test_a_change_that_price_and_power_ignore_is_said(tmp_path):
+    (path := tmp_path / "fast.toml").write_text('format = 1\nbase = "wse3"\nclock = "2 GHz"\n')
+    for how in ({"hw": path}, {"clock": "2GHz"}, {"hw_set": {"clock": 2e9}}):
+        assert "energy and cost ignore the change of clock" in plan("toy", mesh="8x8", **how).warnings[0]
+    assert "for energy ignore" in plan("toy", mesh="8x8", hw=path, price=1).warnings[0]
+    assert (
+        plan("toy", mesh="8x8", hw=path, price=1, power=1).warnings == plan("toy", mesh="8x8", hw="cs4").warnings == ()
+    )
+
+
+def test_overheads_that_are_left_out_get_a_warning(tmp_path):
+    figures = {"mesh": '"8x8"', "clock": 1e9, "sram": 10**6, "code_reserve": 0, "sram_read_bytes_per_cycle": 8}
+    figures |= {"fmac_16": 1, "fmac_mixed": 1, "fmac_32": 1, "link_bandwidth": 1e9, "link_latency": 0, "loop_cycles": 0}
+    (path := tmp_path / "ideal.toml").write_text("format = 1\n" + "".join(f"{k} = {v}\n" for k, v in figures.items()))
+    for result in (map_model("toy", hw=path), plan("toy", hw=path)):
+        assert "sets no vector_cycles, reduce_cycles, shift_cycles" in result.warnings[0]

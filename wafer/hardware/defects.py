@@ -6,7 +6,7 @@ links that step over a core are assumed to be as fast as the others.
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,8 +86,9 @@ def repair(hw: Hardware, dead_cores: Typed, seed: Typed = 0, spare_rows: Typed |
         for name, value in values.items()
         if value != getattr(hw, name)
     ]
+    paid = {key: getattr(hw, key) for key in WAFER_FORMAT.costs}  # Dead cores are paid for.
     return Repair(
-        hardware=WAFER_FORMAT.revise(hw, values, sources),
+        hardware=replace(WAFER_FORMAT.revise(hw, values | paid, sources), unpriced=hw.unpriced),
         dead_cores=sum(dead_by_column),
         spare_rows=spares,
         spare_rows_needed=needed,

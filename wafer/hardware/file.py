@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,9 @@ _count = partial(units.parse_count, most=MAX_CORE_FIGURE)
 _width_bytes = partial(units.parse_bytes, least=1, most=MAX_CORE_FIGURE)
 _rate = partial(units.parse_number, least=1 / 1024, most=MAX_CORE_FIGURE)
 _cycles = partial(units.parse_number, most=MAX_CORE_FIGURE)
+
+_DEFAULT = "The default"
+_OVERHEADS = ("vector_cycles", "loop_cycles", "reduce_cycles", "shift_cycles")
 
 _KEYS: Keys = {
     "mesh": (units.parse_mesh, "width", "height"),
@@ -49,11 +53,13 @@ class WaferFormat(DeviceFormat[Hardware]):
     noun = "wafer"
     presets = Path(__file__).parent / "presets"
     keys = _KEYS
+    costs = ("power_w", "price_usd")
+    costly = ("sram", "clock", "sram_read_bytes_per_cycle", "fmac_16", "fmac_mixed", "fmac_32", "wavelet_bytes")
     # A dataclass keeps a field's default as a class attribute.
     required = tuple(key for key, (_, *fields) in _KEYS.items() if not hasattr(Hardware, fields[0] if fields else key))
 
     def defaults(self, values: Mapping[str, Any], path: Path) -> Hardware:
-        sources = (Source(name, "assumed", "The default") for key in self.keys for name in self.fields(key))
+        sources = (Source(name, "assumed", _DEFAULT) for key in self.keys for name in self.fields(key))
         return Hardware(**values, sources=tuple(sources))
 
     def check(self, device: Hardware, where: str, label: Callable[[str], str]) -> None:
@@ -64,13 +70,20 @@ class WaferFormat(DeviceFormat[Hardware]):
             )
 
     def revise(self, device: Hardware, values: Mapping[str, Any], sources: Iterable[Source]) -> Hardware:
-        """A mesh of another height keeps the old one's proportion of spare rows."""
+        """A mesh of another size keeps the old one's proportion of spare rows, and its price and power a core."""
         if device.spare_rows and "spare_rows" not in values and values.get("height", device.height) != device.height:
             spare_rows = min(math.ceil(device.spare_rows * values["height"] / device.height), MAX_MESH_SIDE)
             share = f"The share that {device.name} has, {device.spare_rows} to {device.height} rows, rounded up"
             values = {**values, "spare_rows": spare_rows}
             sources = [*sources, Source("spare_rows", "assumed", share)]
-        return super().revise(device, values, sources)
+        revised = super().revise(device, values, sources)
+        if (ratio := revised.cores / device.cores) == 1:
+            return revised
+        scaled = {key: ratio * old for key in self.costs if key not in values and (old := getattr(device, key))}
+        text = f"{ratio:.3g} of a whole {device.name}'s, by cores; no such part is sold"
+        return replace(
+            super().revise(revised, scaled, [Source(key, "derived", text) for key in scaled]), unpriced=revised.unpriced
+        )
 
 
 WAFER_FORMAT = WaferFormat()
@@ -82,6 +95,17 @@ from_table = WAFER_FORMAT.from_table
 def override(hw: Hardware, **figures: units.Typed | None) -> Hardware:
     """Apply figures that a user typed as options, such as `mesh="8x8"`."""
     return WAFER_FORMAT.override(hw, figures, flag)
+
+
+def hardware_warnings(hw: Hardware) -> tuple[str, ...]:
+    """Warn of overheads that a file with no `base` has left at zero."""
+    unset = {source.key for source in hw.sources if source.text == _DEFAULT}
+    if not (missing := [key for key in _OVERHEADS if key in unset]):
+        return ()
+    return (
+        f"{hw.name} sets no {', '.join(missing)}, so its timing has none of those overheads, which take most of a real "
+        'wafer\'s time. Give them, or inherit them with base = "wse3".',
+    )
 
 
 def as_table(hw: Hardware) -> dict[str, Any]:
