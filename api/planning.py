@@ -125,7 +125,7 @@ def _plan(deployment: Deployment, replicas: Replicas, target: Target | None) -> 
         target=target,
         assumptions=deployment.assumptions,
         formulas=(*estimate.formulas, *estimate.speed.formulas, total, *costs.formulas),
-        notes=(*spec.notes, *estimate.notes),
+        notes=(*spec.notes, *estimate.notes, *capacity.notes),
         warnings=deployment.warnings,
         command=command_words(
             deployment, devices=estimate.devices, replicas=replicas.count if replicas.count > 1 else None

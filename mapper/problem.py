@@ -19,9 +19,27 @@ STRATEGIES = ("optimiser", "first-fit", "random")
 GEMM_ALGORITHMS = ("broadcast", "meshgemm", "cannon", "summa")
 
 
+@dataclass(frozen=True)
+class Lengths:
+    """The tokens of one request. The first `prefix` of its prompt are in the KV cache already."""
+
+    prompt: int
+    output: int
+    prefix: int = 0
+
+    @property
+    def mean_context(self) -> int:
+        return self.prompt + self.output // 2
+
+    @property
+    def prefilled(self) -> int:
+        """Prefill computes this many tokens, as a prompt's last one goes through a decode step."""
+        return self.prompt - 1 - self.prefix
+
+
 @dataclass(frozen=True, eq=False)
 class MappingProblem:
-    """All that a mapping depends on. The prompt, the phase and the position are not here."""
+    """All that a mapping depends on. The prompt's text, the phase and the position are not here."""
 
     spec: ModelSpec
     hardware: Hardware
@@ -42,6 +60,8 @@ class MappingProblem:
     """Force one of `GEMM_ALGORITHMS` on prefill, and keep room for its buffers."""
     microbatch: int = 1
     """Keep room for the buffers of this many tokens in one pass."""
+    lengths: Lengths | None = None
+    """Each user of the batch sends such requests, one after another. The `request` objective needs them."""
     partition: PartitionFunction | None = None
     """A user's function makes the cuts, and the mapper only shapes and places its stages."""
     cuts: tuple[int, ...] | None = None

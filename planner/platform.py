@@ -47,6 +47,7 @@ class Capacity:
     """These users on these devices can have this context, up to the model's own maximum."""
     most_users: int
     """This many users fit these devices at this context. On wafers it is found within 2%."""
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,10 @@
 """Addresses in a core's SRAM: code, then weights and cache, then activations, then scratch that operators reuse."""
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from itertools import chain
 
-from waferscale.wafer.ir.memory import Buffer
+from waferscale.wafer.ir.memory import Buffer, most
 from waferscale.wafer.ir.program import Step
 
 
@@ -45,6 +46,8 @@ def reusing(buffers: Sequence[Buffer], steps: Sequence[Step]) -> dict[Buffer, in
                 tiers.append(tier := [])
             tier.append(buffer)
     offsets: dict[Buffer, int] = {}
+    ends: dict[Buffer, int] = {}
     for buffer in (*chain(*tiers), *(buffer for buffer in buffers if len(spans[buffer]) == 1)):
-        offsets[buffer] = max((at + other.bytes for other, at in offsets.items() if meet(buffer, other)), default=0)
+        offsets[buffer] = reduce(most, (end for other, end in ends.items() if meet(buffer, other)), 0)
+        ends[buffer] = offsets[buffer] + buffer.bytes
     return offsets

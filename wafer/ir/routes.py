@@ -14,6 +14,8 @@ from waferscale.wafer.ir.memory import Axis, Ints
 
 DIRECTIONS = ("+x", "-x", "+y", "-y")
 """A link is named by the core that it leaves and its direction on the mesh."""
+_MANY_RUNS = 4096
+"""From here on, a counting sort of the runs' ends is quicker than a comparison sort."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +51,17 @@ class Legs:
 
     def busiest(self) -> int:
         """The most wavelets on one link, by a sweep over the ends of the runs."""
-        line = (self.direction << 40) + (self.line << 20)
-        places = np.concatenate([line + self.stop, line + self.start])
-        changes = np.concatenate([-self.wavelets, self.wavelets])
-        return int(np.cumsum(changes[np.argsort(places, kind="stable")]).max(initial=0))
+        if len(self.line) < _MANY_RUNS:
+            line = (self.direction << 40) + (self.line << 20)
+            places = np.concatenate([line + self.stop, line + self.start])
+            changes = np.concatenate([-self.wavelets, self.wavelets])
+            return int(np.cumsum(changes[np.argsort(places, kind="stable")]).max(initial=0))
+        length = int(self.stop.max()) + 1
+        line = (self.line - self.line.min()) * len(DIRECTIONS) + self.direction
+        numbers = np.cumsum(np.bincount(line) > 0)
+        first, size = (numbers[line] - 1) * length, numbers[-1] * length
+        begun, ended = (np.bincount(first + at, self.wavelets, size) for at in (self.start, self.stop))
+        return int(np.cumsum(begun - ended).max())
 
 
 @dataclass(frozen=True)
@@ -77,8 +86,8 @@ class Sends(NamedTuple):
 def straight_runs(forwards: int, line: Ints, start: Ints, end: Ints, size: Ints) -> Ints:
     """Give the fields of `Legs` for messages along X (`forwards` 0) or Y (2)."""
     back = end < start
-    runs = np.stack([forwards + back, line, np.minimum(start, end) + back, np.maximum(start, end) + back, size])
-    return runs[:, start != end]
+    runs = np.array([forwards + back, line, np.minimum(start, end) + back, np.maximum(start, end) + back, size])
+    return runs.compress(start != end, axis=1)
 
 
 def crossings(source: Ints, target: Ints, cores: int) -> Ints:

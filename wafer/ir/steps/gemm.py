@@ -8,7 +8,7 @@ import numpy as np
 
 from waferscale.wafer.ir.collectives import ramps_cycles
 from waferscale.wafer.ir.cost import Cost, kernel_cost, message_cost
-from waferscale.wafer.ir.memory import Buffer, TokenSharding
+from waferscale.wafer.ir.memory import Buffer, Size, TokenSharding, least, most
 from waferscale.wafer.ir.operations import Matmul
 from waferscale.wafer.ir.program import Context, Region, Step, wavelets
 from waferscale.wafer.ir.rings import ring
@@ -45,22 +45,27 @@ class DistributedGemm(Step):
         """Rounds in which the messages travel while the cores compute, so that only their excess counts."""
         (source, target), hardware = self._shardings(), at.hardware
         kernel = kernel_cost(self.operation, source.block, hardware, block=True)
-        ends, slowest = Cost(), Cost()
+        ends, ramps = Cost(), ramps_cycles(hardware)
+        longest: Size = 0
+        rest: Size = 0
         for own, moving in ((source, self.moving_source), (target, self.moving_target)):
-            if own.cores == 1:
-                continue
-            size, ramps = wavelets(own.block * moving.width, moving.bits, hardware), ramps_cycles(hardware)
+            size, moves = wavelets(own.block * moving.width, moving.bits, hardware), own.cores > 1
             across = (own.cores - 1) * hardware.hop_cycles + ramps
             if self.algorithm == "summa":
                 way = across + (own.cores - 2) * ramps * (own is target)
             else:
-                way = across if self.algorithm == "cannon" else min(across, 2 * hardware.hop_cycles + ramps)
+                way = across if self.algorithm == "cannon" else least(across, 2 * hardware.hop_cycles + ramps)
                 # Aligning turns some ring by half, and then half of its blocks cross the middle link each way.
-                queued = max(own.blocks // 2 - 1, 0) * size
-                ends = ends.plus(Cost(hops=across, serialisation=size - 1, contention=queued))
-            slowest = max(slowest, Cost(hops=way, serialisation=size - 1), key=sum)
-        exposed = max(1 - kernel.cycles / slowest.cycles, 0) if slowest.cycles else 0
-        one_round = kernel.plus(slowest, exposed)._replace(step_overhead=hardware.shift_cycles * (source.blocks > 1))
+                queued = most(own.blocks // 2 - 1, 0) * size
+                ends = ends.plus(Cost(hops=across, serialisation=size - 1, contention=queued), moves)
+            slower = moves & (way + size - 1 > longest + rest)
+            longest, rest = longest + (way - longest) * slower, rest + (size - 1 - rest) * slower
+        exposed = most(1 - kernel.cycles / most(longest + rest, 1), 0)
+        one_round = kernel._replace(
+            hops=longest * exposed,
+            serialisation=rest * exposed,
+            step_overhead=hardware.shift_cycles * (source.blocks > 1),
+        )
         return ends.plus(one_round, source.blocks)
 
     def sends(self, at: Context) -> Sends:

@@ -1,6 +1,6 @@
 """The step between two stages: which core sends which slice of an activation to which, by what route, at what cost."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -50,11 +50,16 @@ class Transfer(Step):
 
     def cost(self, at: Context) -> Cost:
         here, there = self._ends(at)
-        if here.wafer == there.wafer:  # Only their offset matters, and a pipeline repeats a few offsets many times.
-            x, y = min(here.x, there.x), min(here.y, there.y)
-            here, there = (replace(region, x=region.x - x, y=region.y - y) for region in (here, there))
-        here, there = replace(here, wafer=0), replace(there, wafer=there.wafer - here.wafer)
-        cost = _route_cost(_Keyed(self.shape, self), here, there, at.tokens, at.hardware)
+        hardware, keyed = at.hardware, _Keyed(self.shape, self)
+        # Where an element is a whole wavelet, more tokens only lengthen the same messages.
+        scale = at.tokens if self.source.bits == 8 * hardware.wavelet_bytes and not self.source.token_sharding else 1
+        hops, ramp, link, sent = _route_load(keyed, *near_origin(here, there), at.tokens // scale, hardware)
+        busiest, crossed = max(ramp, link) * scale, abs(there.wafer - here.wafer)
+        if crossed:
+            sent_bytes = sent * scale * hardware.wavelet_bytes
+            busiest = max(busiest, round(sent_bytes / hardware.link_bytes_per_s * hardware.clock_hz))
+        cost = message_cost(hops, ramp * scale, busiest, hardware.reduce_cycles, hardware)
+        cost = cost._replace(off_wafer=crossed * link_latency_cycles(hardware))
         return Cost(serialisation=cost.serialisation + 1, contention=cost.contention) if self.follows else cost
 
     def sends(self, at: Context) -> Sends:
@@ -70,6 +75,15 @@ class Transfer(Step):
 
     def _ends(self, at: Context) -> tuple[Region, Region]:
         return at.regions[self.source.stage], at.regions[self.target.stage]
+
+
+def near_origin(here: Region, there: Region) -> tuple[Region, Region]:
+    """Move two regions as far as keeps the routes between them alike. A pipeline repeats a few such pairs."""
+    x, y = (min(here.x, there.x), min(here.y, there.y)) if here.wafer == there.wafer else (0, 0)
+    return (
+        Region(0, here.x - x, here.y - y, here.width, here.height, here.transposed),
+        Region(there.wafer - here.wafer, there.x - x, there.y - y, there.width, there.height, there.transposed),
+    )
 
 
 @dataclass(frozen=True)
@@ -191,11 +205,15 @@ def _route(step: Transfer, here: Region, there: Region, tokens: int, hardware: H
         for region, runs in ((here, leaving), (there, arriving))
         if runs
     )
-    ramp = max(
-        np.bincount(np.unique(end.row * region.columns + end.column, return_inverse=True)[1], size).max()
-        for end, region in ((plan.source, here), (plan.target, there))
-    )
+    ramp = max(_busiest_ramp(end, size) for end in (plan.source, plan.target))
     return Route(legs, int(size.sum()), int(hops.max()), int(ramp), abs(there.wafer - here.wafer))
+
+
+def _busiest_ramp(end: End, size: Ints) -> int:
+    """Number the cores compactly: a row uses a few neighbouring columns, unless the tokens are sharded."""
+    first = np.full(end.row.max() + 1, end.column.max())
+    np.minimum.at(first, end.row, end.column)
+    return int(np.bincount((end.column - first[end.row]) * len(first) + end.row, size).max())
 
 
 @dataclass(frozen=True)
@@ -207,11 +225,7 @@ class _Keyed:
 
 
 @lru_cache(maxsize=4096)
-def _route_cost(keyed: _Keyed, here: Region, there: Region, tokens: int, hardware: Hardware) -> Cost:
+def _route_load(keyed: _Keyed, here: Region, there: Region, tokens: int, hardware: Hardware) -> tuple[int, ...]:
+    """Give the longest route's hops, and the wavelets through the busiest ramp, on the busiest link and in all."""
     trip = _route(keyed.step, here, there, tokens, hardware)
-    busiest = max(trip.ramp_wavelets, *(legs.busiest() for legs in trip.legs))
-    if trip.wafers_crossed:
-        sent_bytes = trip.wavelets * hardware.wavelet_bytes
-        busiest = max(busiest, round(sent_bytes / hardware.link_bytes_per_s * hardware.clock_hz))
-    cost = message_cost(trip.longest_hops, trip.ramp_wavelets, busiest, hardware.reduce_cycles, hardware)
-    return cost._replace(off_wafer=trip.wafers_crossed * link_latency_cycles(hardware))
+    return trip.longest_hops, trip.ramp_wavelets, max(legs.busiest() for legs in trip.legs), trip.wavelets
