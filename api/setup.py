@@ -84,6 +84,7 @@ def read_saved(source: Any) -> SavedMapping | None:
 
 def resolve(argument: ModelArgument | None, options: Mapping[str, Any], command: str = "map") -> Setup:
     from waferscale.mapper.problem import GEMM_ALGORITHMS, OBJECTIVES, STRATEGIES, MappingProblem
+    from waferscale.wafer.hardware.file import hardware_warnings
     from waferscale.wafer.ir.collectives import ALGORITHMS
 
     given = Options(command, options)
@@ -102,6 +103,7 @@ def resolve(argument: ModelArgument | None, options: Mapping[str, Any], command:
     else:
         raise InputError("Name a MODEL, such as llama-3.1-8b, or give --mapping. See `waferscale list`.")
     context, warnings = read_context(model.spec, chosen.value("context"))
+    warnings += hardware_warnings(hardware)
     region = chosen.value("region")
     if region and (region[0] > hardware.width or region[1] > hardware.height):
         mesh = f"{hardware.width}x{hardware.height}"
@@ -139,12 +141,13 @@ def read_model(argument: ModelArgument, options: Mapping[str, Any]) -> Model:
 
 
 def read_context(spec: ModelSpec, tokens: int | None) -> tuple[int, tuple[str, ...]]:
-    """Return the context, and a warning if it is past the model's own."""
+    """Return the context, and the warnings about the model at that context."""
     if tokens is None:
-        return min(DEFAULT_CONTEXT, spec.max_context or DEFAULT_CONTEXT), ()
+        return min(DEFAULT_CONTEXT, spec.max_context or DEFAULT_CONTEXT), spec.warnings
     if spec.max_context and tokens > spec.max_context:
-        return tokens, (f"--context {tokens:,} is past the model's own maximum of {spec.max_context:,} tokens.",)
-    return tokens, ()
+        past = f"--context {tokens:,} is past the model's own maximum of {spec.max_context:,} tokens."
+        return tokens, (*spec.warnings, past)
+    return tokens, spec.warnings
 
 
 def read_kv_dtype(spec: ModelSpec, options: Options) -> str:
@@ -159,14 +162,13 @@ def with_schedule(options: dict[str, Any]) -> dict[str, Any]:
 def _hardware(chosen: Options, saved: SavedMapping | None) -> tuple[Hardware, Repair | None]:
     from waferscale.planner.gpu import is_gpu
     from waferscale.wafer.hardware.defects import repair
-    from waferscale.wafer.hardware.file import load_hardware, override
+    from waferscale.wafer.hardware.file import WAFER_FORMAT, load_hardware, override
 
     if "hw" in chosen and is_gpu(chosen["hw"]):
         raise InputError(f"--hw {excerpt(os.fspath(chosen['hw']))} is a GPU, with no mesh. Use `plan`.")
     overrides = {key: chosen.get(key) for key in ("mesh", "sram", "code_reserve", "clock")}
-    hardware = override(
-        saved.hardware if saved and "hw" not in chosen else load_hardware(chosen.value("hw")), **overrides
-    )
+    base = saved.hardware if saved and "hw" not in chosen else load_hardware(chosen.value("hw"))
+    hardware = override(WAFER_FORMAT.override(base, chosen.value("hw_set") or {}), **overrides)
     if "dead_cores" not in chosen:
         if "spare_rows" in chosen:
             raise InputError("--spare-rows only matters with --dead-cores.")

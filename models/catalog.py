@@ -1,6 +1,8 @@
 """Built-in models: the dimensions of well-known ones, so that mapping needs no network and no licence."""
 
+import re
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 TOY = "toy"
@@ -152,3 +154,22 @@ CATALOG: dict[str, Builtin] = {
 
 def builtin_names() -> tuple[str, ...]:
     return (TOY, *CATALOG)
+
+
+def suggest_builtin(name: str) -> str:
+    """End a message about an unknown name. It suggests only models that have every number and word of that name."""
+    numbers, words = _terms(name[:100])
+
+    def could_be(builtin: str) -> bool:
+        own_numbers, own_words = _terms(builtin)
+        return numbers <= own_numbers and all(get_close_matches(word, own_words, 1, 0.75) for word in words)
+
+    near = [builtin for builtin in builtin_names() if could_be(builtin)] if words else []
+    hint = f"Did you mean {' or '.join(map(repr, near))}? " if near else ""
+    return f"{hint}`waferscale list` shows the built-in names."
+
+
+def _terms(name: str) -> tuple[set[str], set[str]]:
+    """Split a name into its numbers and its words, less the words that say how a model was tuned."""
+    numbers, words = (set(re.findall(pattern, name.lower())) for pattern in (r"\d+(?:\.\d+)?", "[a-z]+"))
+    return numbers, words - {"instruct", "it", "chat", "base", "hf"}

@@ -1,6 +1,6 @@
 """Typed access to a `config.json`: a value is checked as it is read, and a bad one is refused by its name."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,10 +43,25 @@ class Config:
     """The keys that lead here, each followed by a dot."""
     asked: set[str] = field(default_factory=set)
     """The path of every key that a reader has asked for, present or not. Shared with nested objects."""
+    accepted: set[str] = field(default_factory=set)
+    """The paths of the keys that a reader knows and has no use for. Shared with nested objects."""
 
     def get(self, key: str, default: Any = None) -> Any:
         self.asked.update(self.path + name for name in spellings(key))
         return next((self.values[name] for name in spellings(key) if self.values.get(name) is not None), default)
+
+    def accept(self, *keys: str) -> None:
+        """Mark keys as understood, with all that they hold."""
+        self.accepted.update(self.path + key for key in keys if key in self.values)
+
+    def unread(self) -> Iterator[str]:
+        """Give the path of each key, at any depth, that is set and was neither asked for nor accepted."""
+        for key, value in self.values.items():
+            if value and (path := f"{self.path}{key}") not in self.accepted:
+                if path not in self.asked:
+                    yield path
+                elif isinstance(value, Mapping):
+                    yield from self.section(key).unread()
 
     def has(self, key: str) -> bool:
         return self.get(key) is not None
@@ -111,4 +126,4 @@ class Config:
         value = self.get(key, {})
         if not isinstance(value, Mapping):
             raise self.wrong(key, "an object")
-        return Config(value, f"{self.path}{key}.", self.asked)
+        return Config(value, f"{self.path}{key}.", self.asked, self.accepted)

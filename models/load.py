@@ -12,16 +12,21 @@ from waferscale.common.errors import InputError
 from waferscale.common.files import read_json
 from waferscale.common.flags import flag
 from waferscale.common.format import excerpt, plain_text
-from waferscale.common.names import find, suggest
-from waferscale.models.catalog import CATALOG, TOY, builtin_names
+from waferscale.common.names import find
+from waferscale.models.catalog import CATALOG, TOY, builtin_names, suggest_builtin
 from waferscale.models.families import read_spec, text_config
+from waferscale.models.heads import with_declared_head
 from waferscale.models.overrides import Overrides, apply_overrides, check_overrides, parse_overrides
+from waferscale.models.published import describe_config, describe_files, read_folder_config
 from waferscale.models.quantization.storage import with_storage
 from waferscale.models.spec import ModelSpec
 from waferscale.models.synthetic import proportions, synthetic_config
 
-_HUB_ID = re.compile(r"(?:(?:https?://)?(?:huggingface\.co|hf\.co)/)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
-_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_HUB_ID = re.compile(
+    r"(?:(?:https?://)?(?:huggingface\.co|hf\.co)/)?(\w[\w.-]*/\w[\w.-]*)(?:(?:@|/tree/)(\w[\w.-]*(?:/\w[\w.-]*)*))?/?",
+    re.ASCII,
+)
+_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth")
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Model:
     folder: Path | None = None
     """Local weights would be in this folder."""
     repo: str | None = None
-    """The Hugging Face repository that weights would come from."""
+    """The Hugging Face repository that weights would come from, with any `@revision`."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class _Found:
     folder: Path | None = None
     repo: str | None = None
     synthetic: bool = False
+    warnings: tuple[str, ...] = ()
 
 
 def load_model(
@@ -59,11 +65,19 @@ def load_model(
     settings = parse_overrides(overrides)
     source = _resolve(model)
     values = apply_overrides(source.config, settings)
+    if kind := describe_config(values):
+        raise InputError(f"{plain_text(source.name)}{_typed_as(values)} is {kind}")
     config = text_config(values)
-    spec = with_storage(read_spec(config, plain_text(source.name), dtype), config, dtype, embedding_dtype)
+    spec = with_declared_head(read_spec(config, plain_text(source.name), dtype), config)
+    spec = with_storage(spec, config, dtype, embedding_dtype)
     notes = [proportions(values)] if source.synthetic else []
     notes += check_overrides(settings, source.config, config.asked)
-    return Model(replace(spec, notes=(*notes, *spec.notes)), values, source.folder, source.repo)
+    warnings = spec.warnings if dtype else (*source.warnings, *spec.warnings)
+    return Model(replace(spec, notes=(*notes, *spec.notes), warnings=warnings), values, source.folder, source.repo)
+
+
+def _typed_as(values: Mapping[str, Any]) -> str:
+    return f" (model_type {excerpt(values['model_type'])})" if values.get("model_type") else ""
 
 
 def _resolve(model: str | Path | Mapping[str, Any]) -> _Found:
@@ -83,16 +97,32 @@ def _resolve(model: str | Path | Mapping[str, Any]) -> _Found:
         return _Found(name.lower(), config, synthetic=True)
     if os.path.exists(path) or name.lower().endswith((".json", *_WEIGHT_FILES)):
         return _local(Path(path))
+    if kind := describe_files([name]):
+        raise InputError(f"{plain_text(name)} is {kind}")
     if hub_id := _HUB_ID.fullmatch(name):
-        from waferscale.models.checkpoint.hub import fetch_config
-
-        return _Found(hub_id[1], read_json(fetch_config(hub_id[1])), repo=hub_id[1])
+        return _on_hub("@".join(filter(None, hub_id.groups())))
     if "/" in name or os.sep in name:
         raise InputError(f"{plain_text(name)}: no such file or folder, and not a Hugging Face id (owner/name).")
     raise InputError(
         f"model {excerpt(name)} is not a built-in name, a size such as dense-40b, a file, a folder or a "
-        f"Hugging Face id (owner/name). {suggest(name, builtin_names())}"
+        f"Hugging Face id (owner/name). {suggest_builtin(name)}"
     )
+
+
+def _on_hub(repo: str) -> _Found:
+    from waferscale.models.checkpoint import hub
+
+    path, warnings = hub.fetch_config(repo), []
+    # Another program may have cached the config alone. Asking costs a request, so only a telling name is asked about.
+    if re.search(r"fp[48]|int[48]|awq|gptq", repo.lower()) and not read_folder_config(path).get("quantization_config"):
+        try:
+            hub.fetch_quantization_files(repo)
+        except hub.HubUnreachable:
+            warnings.append(
+                f"{repo} may be quantised by a file that is not in the cache, and the Hub cannot be reached. "
+                f"Pass {flag('dtype')} to choose the weights' type."
+            )
+    return _Found(repo, read_folder_config(path), repo=repo, warnings=tuple(warnings))
 
 
 def _local(path: Path) -> _Found:
@@ -100,12 +130,13 @@ def _local(path: Path) -> _Found:
     shown = plain_text(str(path))
     if os.path.isdir(path):
         if not os.path.exists(path / "config.json"):
-            gguf = " GGUF is not supported: use the model's original repository." if any(path.glob("*.gguf")) else ""
-            raise InputError(f"{shown} holds no config.json, so it is not a checkpoint folder.{gguf}")
+            kind = describe_files([each.name for each in path.glob("*")])
+            raise InputError(f"{shown} holds no config.json, and is {kind or 'not a checkpoint folder.'}")
         path /= "config.json"
-    elif path.suffix.lower() == ".gguf":
-        raise InputError(f"{shown}: GGUF is not supported. Use the original repository, with {flag('dtype')} int4.")
+    elif path.suffix.lower() != ".json" and (kind := describe_files([path.name])):
+        raise InputError(f"{shown} is {kind}")
     elif path.suffix.lower() in _WEIGHT_FILES:
         raise InputError(f"{shown} holds weights alone. Pass the folder that has them and their config.json.")
-    name = path.parent.name if path.name.lower() == "config.json" else path.stem
-    return _Found(name, read_json(path), folder=path.parent)
+    if path.name.lower() == "config.json":
+        return _Found(path.parent.name, read_folder_config(path), folder=path.parent)
+    return _Found(path.stem, read_json(path), folder=path.parent)

@@ -69,7 +69,7 @@ def apply_overrides(config: Mapping[str, Any], settings: Mapping[str, Any]) -> d
         text = result.get("text_config")
         if isinstance(text, Mapping) and (path[0] in text or path[0] not in result):
             result["text_config"] = _with(text, path, value)
-        else:
+        if not isinstance(text, Mapping) or path[0] in result:
             result = _with(result, path, value)
     return result
 

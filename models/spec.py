@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from waferscale.models.ops import Activation, Op
+from waferscale.models.ops import Activation, Op, WeightFormat
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class ModelSpec:
     eos_ids: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
     """What a report should tell the user, such as the proportions of a model that does not exist yet."""
+    warnings: tuple[str, ...] = ()
+    """Each of these says why a size may be wrong."""
     declared_kv_dtype: str | None = None
 
     @property
@@ -33,6 +35,11 @@ class ModelSpec:
     @property
     def embedding_dtype(self) -> str:
         return self.ops[0].matrix_format.name
+
+    @cached_property
+    def matrix_formats(self) -> tuple[WeightFormat, ...]:
+        """Every type in which some matrix is stored, in the order of first use."""
+        return tuple(dict.fromkeys(op.format_of(each.role) for op in self.ops for each in op.matrices()))
 
     @cached_property
     def activations(self) -> dict[str, Activation]:

@@ -14,7 +14,8 @@ from waferscale.common.progress import Progress
 from waferscale.mapper.problem import Mapping, MappingProblem
 from waferscale.mapper.schedule import Phase, prefill_phase
 from waferscale.models.checkpoint import hub
-from waferscale.models.checkpoint.reader import open_checkpoint
+from waferscale.models.checkpoint.generation import GENERATION_FILE, load_generation_settings
+from waferscale.models.checkpoint.reader import has_own_head, open_checkpoint
 from waferscale.models.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from waferscale.models.load import Model
 from waferscale.models.ops import Embed
@@ -38,6 +39,10 @@ from waferscale.wafer import executor
 from waferscale.wafer.ir.memory import BITS
 
 _TOP_LOGITS = 8
+
+
+class OwnHead(InputError):
+    """The model must be mapped again with its LM head untied, which is how transformers reads such a checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,11 @@ def execute(
     ]
     host_bytes = executor.host_bytes(programs)
     check_memory(host_bytes, spilled=spill is not None)
-    weights = _weights(model, request.random_weights, problem.seed)
+    folder = None if request.random_weights else _weights_folder(model)
+    weights = open_checkpoint(folder, model.spec) if folder else _random_weights(model, problem.seed)
+    if folder and has_own_head(folder, model.spec):
+        raise OwnHead("The config ties the LM head to the embedding, but the checkpoint holds a different one.")
+    settings = load_generation_settings(folder or (tokenizer.folder if tokenizer else model.folder))
 
     with (
         executor.when_compiling(lambda: progress("Compiling the kernels, which happens once", 0)),
@@ -100,12 +109,18 @@ def execute(
         read_prompts(machine, prompts, prefills, progress)
         times.append(time.perf_counter())
         states = [SequenceState(each) for each in prompts]
-        ends = () if request.ignore_eos else (*problem.spec.eos_ids, *(tokenizer.eos_ids if tokenizer else ()))
+        ends = (
+            ()
+            if request.ignore_eos
+            else (*problem.spec.eos_ids, *settings.eos_ids, *(tokenizer.eos_ids if tokenizer else ()))
+        )
         show = streamer(tokenizer, prompts[0], on_text)
         limits = Limits(request.tokens, problem.context, frozenset(ends))
         last, seconds = generate(machine, decoder, states, limits, request.sampler, request.verify, show, progress)
 
     first_logits, sequences = states[0].logits[0], tuple(finished(each, tokenizer) for each in states)
+    if settings.unapplied:
+        warnings.append(f"These settings in {GENERATION_FILE} are not applied: {', '.join(settings.unapplied)}.")
     if any(each.stopped_by == "context" for each in states):
         warnings.append(f"The context of {problem.context:,} tokens is full. Raise {flag('context')} to generate more.")
     if not np.isfinite(first_logits).all():
@@ -129,11 +144,10 @@ def check_executable(problem: MappingProblem) -> None:
         raise InputError(
             " ".join([f"This {spec.family} model can be mapped but not executed: use `waferscale map`.", *spec.notes])
         )
-    for stored in {op.matrix_format for op in spec.ops}:
+    for stored in spec.matrix_formats:
         if stored.name not in BITS or stored.zero_bits or stored.block > 1:
-            raise InputError(
-                f"Weights in {spec.dtype} can be mapped but not executed. Choose a type with {flag('dtype')}."
-            )
+            shown, option = (spec.dtype, "dtype") if stored.name in spec.dtype else (stored.name, "embedding_dtype")
+            raise InputError(f"Weights in {shown} can be mapped but not executed. Choose a type with {flag(option)}.")
     for op in spec.ops:
         if isinstance(op, Embed) and op.by == "position" and context > op.rows - op.offset:
             raise InputError(
@@ -159,17 +173,19 @@ def _tokenizer(model: Model, wanted: bool, required: bool) -> Tokenizer | None:
     return load_tokenizer(folder) if folder else None
 
 
-def _weights(model: Model, random: bool, seed: int) -> Weights:
-    if random:
-        from waferscale.models.random_weights import RandomWeights
+def _random_weights(model: Model, seed: int) -> Weights:
+    from waferscale.models.random_weights import RandomWeights
 
-        return RandomWeights(model.spec, seed)
+    return RandomWeights(model.spec, seed)
+
+
+def _weights_folder(model: Model) -> Path:
     folder = model.folder or (hub.fetch_checkpoint(model.repo) if model.repo else None)
     if folder is None:
         raise InputError(
             f"{model.spec.name} has no published weights to load. Pass {flag('random_weights')} to execute it."
         )
-    return open_checkpoint(folder, model.spec)
+    return folder
 
 
 def _load(machine: executor.Machine, weights: Weights, progress: Progress) -> None:

@@ -1,4 +1,7 @@
-"""Fetch files from the Hugging Face Hub into its usual cache. A model that is already there costs no request."""
+"""Fetch files from the Hugging Face Hub into its usual cache. A model that is already there costs no request.
+
+A `repo_id` is `owner/name`, with `@revision` after it for a branch, a tag or a commit other than the newest.
+"""
 
 import contextlib
 import glob
@@ -10,12 +13,14 @@ import huggingface_hub as hub  # It imports its own parts on first use, which ke
 from waferscale.common.errors import InputError
 from waferscale.common.format import excerpt, plain_text
 from waferscale.models.checkpoint.files import INDEX_FILE, SINGLE_FILE, no_weights_error, shard_names
+from waferscale.models.checkpoint.generation import GENERATION_FILE
+from waferscale.models.published import QUANTIZATION_FILES, describe_files
 
 _SETTINGS_FILES = (
     "config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "generation_config.json",
+    GENERATION_FILE,
     "chat_template.jinja",
 )
 
@@ -25,26 +30,32 @@ class HubUnreachable(InputError):
 
 
 def fetch_config(repo_id: str) -> Path:
+    """Return the path of the config, which the first download brings with any quantiser's settings."""
+    name, revision = _split(repo_id)
     with _explained(repo_id):
-        cached = hub.try_to_load_from_cache(repo_id, "config.json")
-    config = Path(cached) if isinstance(cached, str) else _download(repo_id, ["config.json"]) / "config.json"
+        cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+    if isinstance(cached, str):
+        return Path(cached)
+    config = _download(repo_id, ["config.json", *QUANTIZATION_FILES]) / "config.json"
     if not config.is_file():
-        gguf = any(name.lower().endswith(".gguf") for name in _file_names(repo_id))
-        raise InputError(
-            f"{repo_id} has no config.json{' (it holds a GGUF model)' if gguf else ''}. "
-            "Name a repository with a checkpoint in the Hugging Face layout."
-        )
+        kind = describe_files(_file_names(repo_id)) or "no checkpoint in the Hugging Face layout."
+        raise InputError(f"{repo_id} has no config.json, and is {kind}")
     return config
+
+
+def fetch_quantization_files(repo_id: str) -> None:
+    """Put the files in which quantisers keep their settings beside the config."""
+    _fetch_missing(repo_id, list(QUANTIZATION_FILES))
 
 
 def fetch_tokenizer(repo_id: str, required: bool = False) -> Path:
     """Return a folder with the tokenizer's files, if any. Unless it is `required`, an unreachable Hub is no error."""
     folder = fetch_config(repo_id).parent
     try:
-        if not (folder / "tokenizer.json").is_file() and "tokenizer.json" in _file_names(repo_id):
-            _download(repo_id, _SETTINGS_FILES, folder)
+        if not (folder / "tokenizer.json").is_file():
+            _fetch_missing(repo_id, _SETTINGS_FILES)
             # This file marks the set as complete, so it comes last.
-            _download(repo_id, ["tokenizer.json"], folder)
+            _fetch_missing(repo_id, ["tokenizer.json"])
     except HubUnreachable:
         if required:
             raise
@@ -58,7 +69,7 @@ def fetch_checkpoint(repo_id: str) -> Path:
     if not (single.is_file() or index.is_file()):
         if not {SINGLE_FILE, INDEX_FILE} & set(names := _file_names(repo_id)):
             raise no_weights_error(repo_id, names)
-        _download(repo_id, [SINGLE_FILE, INDEX_FILE], folder)
+        _download(repo_id, [SINGLE_FILE, INDEX_FILE, GENERATION_FILE], folder)
     if not single.is_file() and (missing := [name for name in shard_names(index) if not (folder / name).is_file()]):
         if absent := set(missing) - set(_file_names(repo_id)):
             raise InputError(
@@ -68,17 +79,31 @@ def fetch_checkpoint(repo_id: str) -> Path:
     return folder
 
 
+def _split(repo_id: str) -> tuple[str, str | None]:
+    name, _, revision = repo_id.partition("@")
+    return name, revision or None
+
+
+def _fetch_missing(repo_id: str, names: Sequence[str]) -> None:
+    folder, offered = fetch_config(repo_id).parent, _file_names(repo_id)
+    if missing := [name for name in names if name in offered and not (folder / name).is_file()]:
+        _download(repo_id, missing, folder)
+
+
 def _download(repo_id: str, names: Sequence[str], snapshot: Path | None = None) -> Path:
     # A snapshot's folder is named after its commit, and asking for that keeps all the files of one revision.
-    patterns, revision = [glob.escape(name) for name in names], snapshot.name if snapshot else None
+    (repo, revision), patterns = _split(repo_id), [glob.escape(name) for name in names]
     with _explained(repo_id):
-        return Path(hub.snapshot_download(repo_id, revision=revision, allow_patterns=patterns))
+        return Path(
+            hub.snapshot_download(repo, revision=snapshot.name if snapshot else revision, allow_patterns=patterns)
+        )
 
 
 def _file_names(repo_id: str) -> list[str]:
     """List the repository. Unlike `snapshot_download`, this does not fall back on the cache when it is offline."""
+    repo, revision = _split(repo_id)
     with _explained(repo_id):
-        return hub.list_repo_files(repo_id)
+        return hub.list_repo_files(repo, revision=revision)
 
 
 @contextlib.contextmanager
@@ -100,9 +125,11 @@ def _explain(error: BaseException, repo_id: str) -> InputError:
         return InputError(f"{excerpt(repo_id)} is not a Hugging Face id, which looks like openai-community/gpt2.")
     if isinstance(error, errors.GatedRepoError):
         return InputError(
-            f"{repo_id} is gated. Accept its licence at https://huggingface.co/{repo_id}, then {log_in}. "
+            f"{repo_id} is gated. Accept its licence at https://huggingface.co/{_split(repo_id)[0]}, then {log_in}. "
             "The built-in models (`waferscale list`) can be mapped without either."
         )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return InputError(f"{repo_id}: the repository has no such branch, tag or commit.")
     if status in (401, 403, 404):
         return InputError(
             f"{repo_id} was not found on the Hugging Face Hub, or is closed to you (HTTP {status}). "

@@ -12,6 +12,7 @@ from waferscale.common.errors import InputError
 from waferscale.common.files import read_json, read_text
 from waferscale.common.flags import flag
 from waferscale.common.format import plain_text
+from waferscale.models.checkpoint.tokenizer_settings import add_listed_tokens, llama_spacing, special_token
 
 _TEMPLATE_PROGRAM = Path(__file__).with_name("tokenizer_template.py")
 _TEMPLATE_SECONDS = 10.0
@@ -52,7 +53,7 @@ class TextStream:
 class Tokenizer:
     folder: Path
     eos_ids: tuple[int, ...]
-    """These tokens end a text, by the tokenizer's settings, config.json and generation_config.json."""
+    """The tokenizer's own settings name this token, if any, as the end of a text."""
     _backend: Any
     _settings: dict[str, Any]
 
@@ -63,7 +64,7 @@ class Tokenizer:
     def chat(self, text: str) -> list[int]:
         """Encode one user message in the checkpoint's chat template, up to where the assistant's answer starts."""
         variables = {
-            **{key: name for key in self._settings if (name := _special_token(self._settings, key))},
+            **{key: name for key in self._settings if (name := special_token(self._settings, key))},
             "messages": [{"role": "user", "content": text}],
             "add_generation_prompt": True,
             "tools": None,
@@ -126,23 +127,19 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
     """Load the tokenizer, or return None if the folder has no tokenizer.json."""
     if not (folder / "tokenizer.json").is_file():
         return None
-    backend = _load_backend(folder / "tokenizer.json")
     settings = _optional(folder / "special_tokens_map.json") | _optional(folder / "tokenizer_config.json")
-    eos_token = _special_token(settings, "eos_token")
-    eos_ids = [backend.token_to_id(eos_token)] if eos_token else []
-    for name in ("config.json", "generation_config.json"):
-        listed = _optional(folder / name).get("eos_token_id")
-        eos_ids += listed if isinstance(listed, list) else [listed]
-    return Tokenizer(folder, tuple(sorted({i for i in eos_ids if type(i) is int})), backend, settings)
+    backend, eos_token = _load_backend(folder / "tokenizer.json", settings), special_token(settings, "eos_token")
+    return Tokenizer(folder, (backend.token_to_id(eos_token),) if eos_token else (), backend, settings)
 
 
-def _load_backend(path: Path) -> Any:
+def _load_backend(path: Path, settings: dict[str, Any]) -> Any:
     import tokenizers
 
     # A file may carry the padding and truncation that it was trained with; a prompt must get neither.
-    description = json.dumps(read_json(path) | {"padding": None, "truncation": None})
+    description = read_json(path) | {"padding": None, "truncation": None}
     try:
-        backend = tokenizers.Tokenizer.from_str(description)
+        backend = tokenizers.Tokenizer.from_str(json.dumps(description | llama_spacing(description, settings)))
+        add_listed_tokens(backend, settings)
         return backend.compile() if hasattr(backend, "compile") else backend  # a separate step from version 1.0
     except Exception as error:  # the library raises bare Exception
         raise InputError(f"{path} is not a valid tokenizer: {_cause(error)}. Download it again.") from error
@@ -150,13 +147,6 @@ def _load_backend(path: Path) -> Any:
 
 def _optional(path: Path) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
-
-
-def _special_token(settings: dict[str, Any], key: str) -> str | None:
-    """Settings spell a token such as `eos_token` as its text, or as a table with `content`."""
-    value = settings.get(key)
-    text = value.get("content") if isinstance(value, dict) else value
-    return text if key.endswith("_token") and isinstance(text, str) else None
 
 
 def _cause(error: object) -> str:

@@ -1,21 +1,41 @@
 """Give every tensor of a model its storage type: the weights, the tables, the KV cache and the recurrent state."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from waferscale.common.errors import InputError
+from waferscale.common.flags import flag
+from waferscale.common.format import excerpt
 from waferscale.models.config import Config
-from waferscale.models.ops import Embed, LMHead, Op
-from waferscale.models.quantization.formats import choose_format
+from waferscale.models.ops import Embed, Experts, LMHead, Op, WeightFormat
+from waferscale.models.quantization.formats import FORMATS, TORCH_NAMES, choose_format
+from waferscale.models.quantization.methods import read_scheme
+from waferscale.models.quantization.module_names import module_names
+from waferscale.models.quantization.scheme import Scheme
 from waferscale.models.spec import ModelSpec
 
+_SECTIONS = ("quantization", "quantization_config", "compression_config")
+"""The settings are in the first of these. MLX writes the first, and may leave an outdated second beside it."""
 _STATE_KEYS = ("mamba_ssm_dtype", "mamba_ssm_cache_dtype")
 _STATE_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "auto": None}
+_EXPERT_TYPES = {"fp4": FORMATS["mxfp4"], "fp8": None}
+_OFFER = f"Pass {flag('dtype')} to choose the weights' type."
+_MOST_NAMED = 4
 
 
 def with_storage(spec: ModelSpec, config: Config, dtype: str | None, embedding_dtype: str | None) -> ModelSpec:
-    """Apply the types that the user chose, and else those that the config declares."""
-    ops = spec.ops
-    if dtype is not None:
-        ops = tuple(replace(op, matrix_format=op.vector_format) if _is_table(op) else op for op in ops)
+    """Apply the types that the user chose, and else those that the config declares.
+
+    `dtype` replaces all of the checkpoint's quantisation settings, so it also serves where they cannot be read.
+    """
+    if dtype is None:
+        try:
+            spec = _as_published(spec, config)
+        except InputError as error:
+            raise InputError(f"{str(error).rstrip('.')}. {_OFFER}") from None
+        ops = spec.ops
+    else:
+        ops = tuple(replace(op, matrix_format=op.vector_format) if _is_table(op) else op for op in spec.ops)
     if embedding_dtype is not None:
         stored = choose_format(embedding_dtype, "embedding_dtype")
         ops = tuple(replace(op, matrix_format=stored) if _is_table(op) and op.layer is None else op for op in ops)
@@ -31,3 +51,85 @@ def _is_table(op: Op) -> bool:
 def _state_bits(config: Config) -> int | None:
     key = next((key for key in _STATE_KEYS if config.has(key)), None)
     return _STATE_BITS[config.text(key, among=_STATE_BITS)] if key else None
+
+
+def _as_published(spec: ModelSpec, config: Config) -> ModelSpec:
+    sections = [key for key in _SECTIONS if config.get(key)]
+    unread: list[str] = []
+    if sections:
+        settings = config.section(sections[0])
+        scheme = read_scheme(settings, any(isinstance(op, Experts) for op in spec.ops))
+        for holder in (each for each in (config, settings) if each.has("expert_dtype")):
+            scheme = replace(scheme, experts=_EXPERT_TYPES[holder.text("expert_dtype", among=_EXPERT_TYPES)])
+        spec = _with_kv_dtype(_quantised(spec, scheme), settings)
+        unread += settings.unread()
+    unread += [key for key in config.unread() if "quant" in key.lower() and "." not in key]
+    if str(config.get("dtype", "auto")).removeprefix("torch.") not in (*TORCH_NAMES, *TORCH_NAMES.values(), "auto"):
+        unread.append(f"dtype={config.get('dtype')}")
+    if not unread:
+        return spec
+    more = f" and {len(unread) - _MOST_NAMED:,} more" if len(unread) > _MOST_NAMED else ""
+    named = ", ".join(excerpt(key) for key in unread[:_MOST_NAMED]) + more
+    return _warned(spec, f"These quantisation settings are not understood, so sizes may be wrong: {named}. {_OFFER}")
+
+
+def _quantised(spec: ModelSpec, scheme: Scheme) -> ModelSpec:
+    ops: dict[str, Op] = {}
+    applied = set()
+    for op in spec.ops:
+        if op.owner != op.name:
+            op = replace(op, matrix_format=ops[op.owner].matrix_format)
+        elif op.matrices():
+            formats = {}
+            for role in (each.role for each in op.matrices()):
+                names = module_names(op, role)
+                applied.add(rule := scheme.rule_for(op, names))
+                formats[role] = scheme.format_of(op, names, rule) or op.matrix_format
+            usual = formats[max(op.matrices(), key=lambda each: each.size).role]
+            op = replace(op, matrix_format=usual, formats=tuple(pair for pair in formats.items() if pair[1] != usual))
+        ops[op.name] = op
+    result = replace(spec, ops=tuple(ops.values()))
+    label = " and ".join(_describe(each, scheme) for each in result.matrix_formats if each not in spec.matrix_formats)
+    result = replace(result, dtype=label or spec.dtype)
+    if not label or any(rule.stored and scheme.usual is None and rule not in applied for rule in scheme.rules):
+        result = _warned(result, f"A group of the quantisation settings names no module of this model. {_OFFER}")
+    experts = max((op.experts for op in spec.ops if isinstance(op, Experts)), default=0)
+    if experts and any(rule.modules.splits_experts(experts) for rule in scheme.rules):
+        result = _warned(result, f"The experts of a layer are quantised unalike, but counted in one type. {_OFFER}")
+    return result
+
+
+def _describe(stored: WeightFormat, scheme: Scheme) -> str:
+    details = [scheme.method] if scheme.method != stored.name and stored != scheme.experts else []
+    if stored.block > 1:
+        details.append(f"blocks of {stored.block}x{stored.group}")
+    elif stored.scale_bits:
+        details.append(f"groups of {stored.group}" if stored.group else "one scale a row")
+    if stored == scheme.experts:
+        details.append("experts only")
+    return f"{stored.name} ({', '.join(details)})" if details else stored.name
+
+
+def _with_kv_dtype(spec: ModelSpec, settings: Config) -> ModelSpec:
+    match next(_declared_kv_types(settings), None):
+        case None:
+            return spec
+        case "fp8" | "float8" | "fp8_e4m3" | "fp8_e5m2":
+            return replace(spec, declared_kv_dtype="fp8")
+        case other:
+            counted = f"counted as {spec.kv_dtype}. Pass {flag('kv_dtype')} to choose its type."
+            return _warned(spec, f"The checkpoint declares a KV cache in {excerpt(other)}, which is {counted}")
+
+
+def _declared_kv_types(settings: Config) -> Iterator[str]:
+    keys = ("kv_cache_quant_algo", "kv_cache_scheme", "kv_cache_dtype")
+    settings.accept(*keys)
+    for value in filter(None, map(settings.get, keys)):
+        if isinstance(value, Mapping):
+            value = f"{value.get('type', 'int')}{value.get('num_bits', 8)}"
+        if str(value).lower() not in ("auto", "none"):
+            yield str(value).lower()
+
+
+def _warned(spec: ModelSpec, warning: str) -> ModelSpec:
+    return replace(spec, warnings=(*spec.warnings, warning))

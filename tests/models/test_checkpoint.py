@@ -77,6 +77,32 @@ def test_mxfp4_experts_are_decoded(tmp_path):
     assert_same_weights(write_checkpoint(tmp_path / "a", config, packed), write_checkpoint(tmp_path, config, plain))
 
 
+@pytest.mark.parametrize("case", ["llama", "mixtral_stacked"])
+@pytest.mark.parametrize(
+    ("ending", "block", "declared"),
+    [("_scale_inv", (16, 16), {"weight_block_size": [16, 16]}), ("_scale", (1, 99), {}), ("_scale", (99, 99), {})],
+)
+def test_fp8_is_multiplied_by_its_block_row_or_tensor_scales(case, ending, block, declared, tmp_path):
+    config, plain = tiny(case)
+    packed, rng = dict(plain), np.random.default_rng(0)
+    for key in (key for key in plain if "_proj" in key):
+        *experts, rows, columns = plain[key].shape
+        packed[key] = plain[key].astype(ml_dtypes.float8_e4m3fn)
+        scales = rng.uniform(0.5, 2, (*experts, -(-rows // block[0]), -(-columns // block[1]))).astype(np.float32)
+        packed[key + ending] = scales.reshape(experts) if block[0] == 99 else scales
+        spread = np.kron(scales, np.ones(block, np.float32))[..., :rows, :columns]
+        plain[key] = packed[key].astype(np.float32) * spread
+    quantised = config | {"quantization_config": {"quant_method": "fp8", **declared}}
+    assert_same_weights(write_checkpoint(tmp_path / "a", quantised, packed), write_checkpoint(tmp_path, config, plain))
+
+
+def test_a_text_model_is_found_inside_a_vision_model(llama, tmp_path):
+    config, tensors = tiny("llama")
+    nested = {f"language_model.{key}": value for key, value in tensors.items()}
+    nested["vision_tower.layers.1.mlp.up_proj.weight"] = np.zeros((3, 3), np.float32)
+    assert_same_weights(write_checkpoint(tmp_path, {"model_type": "llava", "text_config": config}, nested), llama)
+
+
 def test_reading_copies_nothing(tmp_path):
     config, tensors = tiny("qwen2")
     tensors["model.embed_tokens.weight"] = table = np.ones((100_000, 20), np.float32)
@@ -142,6 +168,7 @@ def test_other_files_in_place_of_weights(name, content, message, llama):
         ({}, r"lacks the tensor layers\.1\.mlp\.up_proj\.weight"),
         ({UP: np.zeros((20, 26), np.float32)}, r"up_proj.weight has the shape \[20, 26\].*calls for \[26, 20\]"),
         ({UP: np.zeros((26, 20), ml_dtypes.float8_e4m3fn)}, "fp8.*unquantised"),
+        ({UP: np.zeros((26, 20), ml_dtypes.float8_e4m3fn), f"{UP}_scale": np.ones((4, 3), np.float32)}, "not divide"),
         ({UP: np.zeros((260, 1), np.uint8)}, "stored as U8.*unquantised"),
         ({UP.replace("weight", "qweight"): np.zeros((3, 26), np.int32)}, "GPTQ or AWQ"),
     ],

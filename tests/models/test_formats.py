@@ -110,9 +110,9 @@ def test_targets_and_a_quantised_head():
     assert left_at_16_bits(spec) == {"embed", *(f"layers.{n}.attention" for n in range(12))}
 
 
-def test_a_partly_ignored_operator_is_reported():
+def test_each_matrix_of_an_operator_has_its_own_type():
     spec = quantised({"quant_method": "fp8", "ignored_layers": ["model.layers.2.mlp.down_proj"]})
-    assert "layers.2.mlp" in spec.notes[0]
+    assert sizes.weight_bytes(spec) - sizes.weight_bytes(quantised({"quant_method": "fp8"})) == 1024 * 3072
 
 
 def test_gpt_oss_quantises_only_its_experts():

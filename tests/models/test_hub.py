@@ -7,9 +7,11 @@ import pytest
 from huggingface_hub import constants, errors
 
 from waferscale.common.errors import InputError
+from waferscale.models.catalog import CATALOG
 from waferscale.models.checkpoint.hub import fetch_checkpoint, fetch_config, fetch_tokenizer
+from waferscale.models.load import load_model
 
-REPO = "someone/tiny"
+REPO = "someone/tiny-fp8"
 COMMIT = "ab" * 20
 INDEX = "model.safetensors.index.json"
 
@@ -18,13 +20,13 @@ class FakeHub:
     """Stands in for the two calls that use the network, and fills a real cache folder."""
 
     def __init__(self, cache):
-        self.root = cache / "models--someone--tiny"
+        self.root = cache / "models--someone--tiny-fp8"
         self.files = {"config.json": "{}"}
-        self.failure = None
+        self.failure = self.revision = None
         self.downloads = []
 
     def snapshot_download(self, repo_id, revision, allow_patterns):
-        assert revision == (None if allow_patterns == ["config.json"] else COMMIT)
+        assert revision == (self.revision if "hf_quant_config.json" in allow_patterns[1:] else COMMIT)
         folder = self.root / "snapshots" / COMMIT
         if self.failure and folder.exists():
             return str(folder)  # The library falls back on whatever is cached.
@@ -32,14 +34,15 @@ class FakeHub:
             raise errors.LocalEntryNotFoundError("not cached") from self.failure
         folder.mkdir(parents=True, exist_ok=True)
         (self.root / "refs").mkdir(exist_ok=True)
-        (self.root / "refs" / "main").write_text(COMMIT)
+        (self.root / "refs" / (self.revision or "main")).write_text(COMMIT)
         for name in allow_patterns:
             if name in self.files and not (folder / name).exists():
                 (folder / name).write_text(self.files[name])
                 self.downloads.append(name)
         return str(folder)
 
-    def list_repo_files(self, repo_id):
+    def list_repo_files(self, repo_id, revision):
+        assert (repo_id, revision) == (REPO, self.revision)
         if self.failure:
             raise self.failure
         return list(self.files)
@@ -128,6 +131,28 @@ def test_a_repository_without_usable_weights(files, message, hub):
     with pytest.raises(InputError, match=message):
         fetch_checkpoint(REPO)
     assert set(hub.downloads) <= {"config.json", INDEX}
+
+
+FP8_BESIDE = json.dumps({"quantization": {"quant_algo": "FP8"}})
+
+
+@pytest.mark.parametrize("given", [f"{REPO}@v1.0", f"https://huggingface.co/{REPO}/tree/v1.0"])
+def test_a_revision_is_read_whole(given, hub):
+    hub.revision = "v1.0"
+    hub.files = {"config.json": json.dumps(CATALOG["llama-2-7b"].config), "hf_quant_config.json": FP8_BESIDE}
+    hub.files["model.safetensors"] = ""
+    model = load_model(given)
+    assert (model.repo, model.spec.dtype) == (f"{REPO}@v1.0", "fp8 (modelopt)")
+    assert (fetch_checkpoint(model.repo) / "model.safetensors").is_file()
+
+
+def test_a_config_that_was_cached_alone_gets_its_quantisation_or_a_warning(hub):
+    hub.files = {"config.json": json.dumps(CATALOG["llama-2-7b"].config)}
+    fetch_config(REPO)
+    hub.files["hf_quant_config.json"], hub.failure = FP8_BESIDE, ConnectionError("no route")
+    assert "--dtype" in load_model(REPO).spec.warnings[0]
+    hub.failure = None
+    assert load_model(REPO).spec.dtype == "fp8 (modelopt)"
 
 
 def test_a_gguf_repository_is_recognised(hub):

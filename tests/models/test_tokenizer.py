@@ -63,14 +63,38 @@ def test_a_prompt_is_never_truncated(tmp_path):
     assert tokenizer.decode(tokenizer.encode("A wafer is thin")) == "A wafer is thin"
 
 
-def test_end_tokens_come_from_every_file(tmp_path):
-    tokenizer = tokenizer_with(
-        tmp_path,
-        tokenizer_config={"eos_token": {"content": END}},
-        config={"eos_token_id": 9},
-        generation_config={"eos_token_id": [9, 4, None]},
-    )
-    assert tokenizer.eos_ids == (0, 4, 9)
+def test_the_settings_name_the_end_token(tmp_path):
+    assert tokenizer_with(tmp_path, tokenizer_config={"eos_token": {"content": END}}).eos_ids == (0,)
+
+
+STRIPPING = {"content": "<|y|>", "special": True, "normalized": False, "rstrip": True}
+LISTED = {"added_tokens_decoder": {"11": STRIPPING}, "pad_token": "<|x|>"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "ids"),
+    [
+        (
+            {"legacy": False, "additional_special_tokens": ["<|x|>", "<|y|>"]},
+            [1, 6, 4, 7, 8, 3, 5, 2, 4, 10, 4, 11, 3, 5],
+        ),
+        ({"legacy": False, **LISTED}, [1, 6, 4, 7, 8, 3, 5, 2, 4, 10, 4, 11, 5]),
+        ({"legacy": True, **LISTED}, [1, 9, 4, 7, 8, 3, 5, 2, 8, 10, 8, 11, 3, 5]),
+    ],
+)
+def test_a_llama_2_style_chat_has_the_ids_of_apply_chat_template(settings, ids, tmp_path):
+    """The ids are those of transformers 5.27.1 on the same files."""
+    vocab = ["<unk>", "<s>", "</s>", "▁", "a", "b", "[", "]", "▁a", "▁[", "<|x|>"]
+    spaces = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    description = {
+        "added_tokens": [],
+        "normalizer": {"type": "Sequence", "normalizers": spaces},
+        **dict.fromkeys(("pre_tokenizer", "post_processor", "decoder")),
+        "model": {"type": "BPE", "vocab": {text: i for i, text in enumerate(vocab)}, "merges": ["▁ a", "▁ ["]},
+    }
+    template = "{{ bos_token }}[a] {{ messages[0].content }}{{ eos_token }}a<|x|>a<|y|> b"
+    config = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    assert tokenizer_with(tmp_path, description, tokenizer_config=config | settings).chat("a b") == ids
 
 
 @pytest.mark.parametrize("place", ["settings", "list", "file"])

@@ -1,0 +1,71 @@
+"""Read a published model's folder as a whole, and say what a file or a config is when it is no model that we read."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from waferscale.common.files import read_json
+from waferscale.common.flags import flag
+from waferscale.models.config import Config
+
+QUANTIZATION_FILES = {"hf_quant_config.json": None, "quantize_config.json": "gptq", "quant_config.json": "awq"}
+"""Quantisers write these beside the config. Each has the method that it implies, if it names none."""
+
+_WE_READ = "waferscale reads decoder-only language models in the Hugging Face layout (config.json and safetensors)."
+_FILES = {
+    ".gguf": f"a GGUF model: use the original repository, with {flag('dtype')} int4",
+    ".onnx": "an ONNX model: use the repository that it was exported from",
+    **dict.fromkeys((".engine", ".tflite", ".mlmodel", ".llamafile"), "a compiled model: use its original repository"),
+    ".nemo": "a NeMo archive: use the model's Hugging Face repository",
+    "params.json": "a model in Meta's or Mistral's own layout (params.json): use its Hugging Face repository",
+    "adapter_config.json": "a LoRA adapter: name its base model",
+    "model_index.json": "a diffusion pipeline",
+}
+_ENCODERS = ("bert", "electra", "mpnet", "albert", "xlm")
+_VISION = ("vit", "clip", "siglip", "dino", "swin", "resnet", "convnext", "detr")
+
+
+def read_folder_config(path: Path) -> dict[str, Any]:
+    """Read a `config.json`, with the quantisation settings from the files beside it under `quantization_config`."""
+    config = read_json(path)
+    for name, method in QUANTIZATION_FILES.items():
+        if (path.parent / name).is_file():
+            own = config.get("quantization_config") or Config(config).section("text_config").get("quantization_config")
+            document = read_json(path.parent / name)
+            if method is None:
+                beside = Config(document).section("quantization").values or document
+            else:
+                beside = {} if own else {"quant_method": method, **document}
+            stated = Config({"quantization_config": own}).section("quantization_config").values
+            config["quantization_config"] = {**beside, **{k: v for k, v in stated.items() if v is not None}}
+    return config
+
+
+def describe_files(names: Collection[str]) -> str | None:
+    """Finish the sentence "X is ..." for a file, or a folder of files, that has no config.json."""
+    found = {key for name in names for key in (Path(name).name.lower(), Path(name).suffix.lower())}
+    return next((f"{kind}. {_WE_READ}" for key, kind in _FILES.items() if key in found), None)
+
+
+def describe_config(values: Mapping[str, Any]) -> str | None:
+    """Finish the sentence "X is ..." for a config that is plainly of no decoder-only language model."""
+    model_type, classes = str(values.get("model_type") or "").lower(), str(values.get("architectures"))
+    if not model_type and {"dim", "n_layers"} <= values.keys():
+        kind = _FILES["params.json"]
+    elif "peft_type" in values:
+        kind = _FILES["adapter_config.json"]
+    elif "_diffusers_version" in values:
+        kind = "a diffusion model"
+    elif not model_type and {"producer", "quantization"} <= values.keys():
+        kind = "a quantiser's settings: name the folder that holds them"
+    elif "CausalLM" in classes or ("text_config" in values and "ConditionalGeneration" in classes):
+        return None
+    elif values.get("is_encoder_decoder"):
+        kind = "an encoder-decoder model"
+    elif "MaskedLM" in classes or any(word in model_type for word in _ENCODERS):
+        kind = "an encoder, which generates no tokens"
+    elif model_type.startswith(_VISION) or ("patch_size" in values and "vocab_size" not in values):
+        kind = "a vision model"
+    else:
+        return None
+    return f"{kind}. {_WE_READ}"
