@@ -23,6 +23,7 @@ from waferscale.mapper.diagnose import NoFit
 from waferscale.mapper.driver import fewest_wafers, fits
 from waferscale.mapper.lowering.lower import decode_program
 from waferscale.mapper.problem import Mapping
+from waferscale.mapper.saved import contradictions
 from waferscale.mapper.schedule import Phase, decode_phase, prefill_phase
 from waferscale.models.graph import Graph
 from waferscale.planner.evidence import beyond_reported
@@ -138,6 +139,7 @@ def mapped_fields(
     return {
         "fits": True,
         **_common_fields(setup, command, notes),
+        "warnings": (*setup.warnings, *(contradictions(mapping, setup.saved.where) if setup.saved else ())),
         "wafers": mapping.wafers,
         "cores_used": mapping.cores,
         "stages": stages,

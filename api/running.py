@@ -12,6 +12,7 @@ from waferscale.common.files import PathLike
 from waferscale.common.limits import MAX_TOKENS
 from waferscale.common.progress import Progress, quietly
 from waferscale.common.units import parse_count
+from waferscale.mapper.driver import fits
 from waferscale.mapper.schedule import decode_phase
 from waferscale.runtime.generation import (
     sampler,
@@ -54,12 +55,13 @@ def run(
         model = saved.source
     if toy:
         model = "toy"
-        if all(value in (None, ()) for key, value in options.items() if key != "seed"):
-            options["layers_per_stage"] = 1  # Slower than one stage, but it shows a pipeline.
         options["hw"] = options.get("hw") or "teach"
     if options.get("batch") is None and len(typed) > 1:
         options["batch"] = len(typed)
     setup = resolve(model, options, "run")
+    if toy and not any(setup.options.rows[key].steers for key in setup.options):
+        pipelined = setup.changed({"layers_per_stage": 1})  # Slower than one stage, but it shows a pipeline.
+        setup = pipelined if fits(pipelined.problem) else setup
     problem, progress = setup.problem, on_progress
     check_executable(problem)
     default_tokens = TOY_TOKENS if toy else DEFAULT_TOKENS

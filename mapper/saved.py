@@ -62,6 +62,27 @@ def read_stages(problem: MappingProblem, tables: object, where: str) -> Mapping:
     return mapping
 
 
+def contradictions(mapping: Mapping, where: str) -> list[str]:
+    """Warn where the stages, once edited, no longer have the region or the layers that the saved options name."""
+    problem, found = mapping.problem, {}
+    for stage in reversed(mapping.stages):
+        layers, size = (
+            [shard for shard in stage.shards if shard.op.layer is not None],
+            (stage.region.width, stage.region.height),
+        )
+        if layers and problem.region and size != problem.region:
+            found["region"] = "{}x{}".format(*problem.region), f"{stage.name} is {size[0]}x{size[1]}"
+        if layers and (count := problem.layers_per_stage):
+            first = (layers[0].op.layer or 0) // count * count
+            due = [op.name for op in problem.spec.ops if op.layer in range(first, first + count)]
+            if due != [shard.name for shard in layers]:
+                found["layers_per_stage"] = str(count), f"{stage.name} does not keep to it"
+    return [
+        f"{where}: {key} is {value}, but stage {how}. The stages are used as they are."
+        for key, (value, how) in found.items()
+    ]
+
+
 def _entry(shard: Shard) -> str | dict[str, Any]:
     parts = zip(("outer", "inner"), (shard.outer, shard.inner), shard.op.shard_axes(), strict=True)
     cuts = {key: [part.start, part.stop] for key, part, size in parts if len(part) < size}

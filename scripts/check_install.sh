@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Install from a wheel (built from the sdist) and from a git URL, and use each outside the checkout, in a folder that has
-# a models.py of its own. The git URL holds what is committed. Usage: scripts/check_install.sh [PYTHON]
+# a models.py of its own. The git URL holds what is committed. The dependencies are the lowest that
+# pyproject.toml permits, and the tests that lean on them are run too. Usage: scripts/check_install.sh [PYTHON]
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -11,6 +12,8 @@ echo 'raise SystemExit("the models.py of the user was imported")' > models.py
 "${1:-python3}" -m venv env
 env/bin/pip install -q build
 env/bin/python -m build --outdir dist "$root" >build.log 2>&1 || { cat build.log; exit 1; }
+sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([^,"]*\).*/\1==\2/p' "$root/pyproject.toml" >lowest.txt
+env/bin/pip install -q -r lowest.txt hypothesis pytest
 export NUMBA_CACHE_DIR="$work/cache"
 
 for source in dist/*.whl "git+file://$root"; do
@@ -22,3 +25,6 @@ for source in dist/*.whl "git+file://$root"; do
     env/bin/python -c 'import waferscale; assert waferscale.map_model("gpt2").fits'
     echo "Installed and ran from $source"
 done
+
+cd "$root/tests"
+"$work/env/bin/pytest" -q -p no:cacheprovider models/test_{checkpoint,graph,hub,tokenizer}.py commands/test_{map,run}_command.py report/test_exports.py

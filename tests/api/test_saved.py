@@ -139,3 +139,13 @@ def test_any_edit_gives_a_result_or_our_own_error(tmp_path_factory, index, value
         assert waferscale.map_model(mapping=edited(tmp_path_factory.getbasetemp(), change)).sram.free_bytes >= 0
     except (InputError, DoesNotFit) as error:
         assert str(error)
+
+
+@pytest.mark.parametrize(("key", "value"), [("region", "3x3"), ("layers_per_stage", 1), ("layers_per_stage", 3)])
+def test_options_that_the_stages_contradict_get_a_warning(tmp_path, key, value):
+    waferscale.map_model("toy", hw="teach", region="8x4", layers_per_stage=2).save_mapping(path := tmp_path / "m.json")
+    document = json.loads(path.read_text())
+    assert waferscale.map_model(mapping=document).warnings == ()
+    document["options"][key] = value
+    (warning,) = waferscale.map_model(mapping=document).warnings
+    assert f"{key} is {value}, but stage embed" in warning

@@ -1,6 +1,7 @@
 import pytest
 from command_line import ask, call, refused
 
+import waferscale
 from waferscale.models.checkpoint import hub
 
 TOY = ("run", "toy", "--hw", "teach", "--tokens", 8)
@@ -114,3 +115,11 @@ def test_a_model_that_does_not_fit_fails_before_any_download(monkeypatch):
 )
 def test_bad_input_is_named(word, args):
     assert word in refused(*args)
+
+
+def test_an_unrelated_option_leaves_the_built_in_models_layout_alone():
+    def layout(**options):
+        return [(stage.name, stage.width, stage.height) for stage in waferscale.run(tokens=1, **options).stages]
+
+    assert layout() == layout(clock="1GHz") == layout(hw="teach", batch=1) != layout(objective="latency")
+    assert len(layout(mesh="3x1", sram="1MiB")) < 4  # A layer to a stage does not fit there.
