@@ -1,62 +1,22 @@
-"""What a student's mesh program holds, and what running it returns."""
+"""What running a hand-written mesh program returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from waferscale.api.describe import core_map
-from waferscale.api.mapping import read_core
 from waferscale.api.records import OnMesh
 from waferscale.api.results import CoreMap, StageSummary, StepSummary, TrafficSummary
 from waferscale.common.errors import InputError
+from waferscale.runtime.mesh.data import DIMENSION, Core, Data, Floats, Holders, Vector, on_mesh, who_holds
+from waferscale.wafer.analysis.colors import Colors
 from waferscale.wafer.analysis.traffic import Passes
 from waferscale.wafer.hardware.spec import Hardware
-from waferscale.wafer.ir.memory import Axis, Buffer
 
-Core: TypeAlias = tuple[int, int]
-Floats: TypeAlias = NDArray[np.float32]
-Mask: TypeAlias = NDArray[np.bool_]
-
-DIMENSION = {"y": 0, "x": 1}
-"""Where each axis of the mesh is in an array of cores."""
-
-
-@dataclass(frozen=True, eq=False)
-class MeshMatrix:
-    """A matrix with a tile on every core. Its columns are cut along `along`, and its rows along the other axis."""
-
-    name: str
-    shape: tuple[int, int]
-    along: Axis
-    _buffer: Buffer = field(repr=False)
-
-
-@dataclass(frozen=True, eq=False)
-class Vector:
-    """Room on every core for its piece of a vector that is cut along `along`, or with None for all of it."""
-
-    name: str
-    length: int
-    along: Axis | None
-    _buffer: Buffer = field(repr=False)
-
-
-@dataclass(frozen=True)
-class Holders:
-    """The cores, as [y, x], on which a vector has been written. Along `partial` they hold terms of a sum."""
-
-    cores: Mask
-    partial: Axis | None = None
-
-    def check_summed(self, vector: Vector, then: str) -> None:
-        if self.partial:
-            raise InputError(
-                f"Each core holds only a partial sum of {vector.name}. "
-                f"Before you {then}, add them up: mesh.reduce({vector.name}, along={self.partial!r})."
-            )
+if TYPE_CHECKING:
+    from waferscale.wafer.fabric.replay import Replay
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,16 +36,21 @@ class MeshResult(OnMesh):
     by_cause: dict[str, float]
     limit: str
     """This names the largest cause of the cycles."""
+    colors: Colors
     program: tuple[StepSummary, ...]
+    simulation: dict[str, Any] | None = field(repr=False)
+    """The wavelet-level replay is here when `simulate` was asked for."""
     _hardware: Hardware = field(repr=False, compare=False)
     _passes: tuple[Passes, ...] = field(repr=False, compare=False)
-    _vectors: Mapping[Vector, tuple[Holders, Floats]] = field(repr=False, compare=False)
+    _data: Mapping[Data, tuple[Holders, Floats]] = field(repr=False, compare=False)
+    _replay: "Replay | None" = field(repr=False, compare=False)
 
-    def read(self, vector: Vector, core: Core | None = None) -> Floats:
-        """Read a vector as the program left it: all of it, or one core's piece with its padding, even a partial sum."""
-        if not isinstance(vector, Vector) or vector not in self._vectors:
-            raise InputError("read takes a vector that this mesh had when it ran.")
-        holders, values = self._vectors[vector]
+    def read(self, vector: Data, core: Core | None = None) -> Floats:
+        """Read one core's values as the program left them, with any padding, even if they are a partial sum.
+
+        Without a core, read a whole sharded vector, or the values that all cores agree on.
+        """
+        holders, values = self._held(vector)
         if core is not None:
             x, y = on_mesh(core, self._hardware)
             if not holders.cores[y, x]:
@@ -95,32 +60,38 @@ class MeshResult(OnMesh):
         if not holders.cores.any():
             raise InputError(f"Nothing has written {vector.name}: give it values with mesh.put.")
         held = values[holders.cores]
-        if vector.along:
+        if isinstance(vector, Vector) and vector.along:
             place = np.nonzero(holders.cores)[DIMENSION[vector.along]]
             return np.array(held[np.unique(place, return_index=True)[1]].ravel()[: vector.length])
         if not np.array_equal(held, np.broadcast_to(held[0], held.shape), equal_nan=True):
-            raise InputError(f"The cores hold different values of {vector.name}. Choose one with core=(x, y).")
+            raise InputError(
+                f"The cores hold different values of {vector.name}. Choose one with core=(x, y), or use gather."
+            )
         return np.array(held[0])
+
+    def gather(self, array: Data) -> Floats:
+        """Join the cores' blocks into one array, as the inverse of `scatter`, whose padding is left out.
+
+        The first axis goes over y and the second over x. A 1-D array counts as one row.
+        """
+        holders, values = self._held(array)
+        if isinstance(array, Vector) and array.along:
+            return self.read(array)
+        if not holders.cores.all():
+            raise InputError(f"gather needs {array.name} from every core. {who_holds(holders.cores)}")
+        blocks = values[:, :, None] if len(array.shape) == 1 else values
+        height, width, rows, columns, *rest = blocks.shape
+        joined = blocks.swapaxes(1, 2).reshape(height * rows, width * columns, *rest)
+        whole = () if isinstance(array, Vector) else array.whole or ()
+        return np.array(joined[tuple(map(slice, whole))])
 
     def memory(self, core: Core = (0, 0)) -> CoreMap:
         """List what lies at each address of one core."""
         return core_map(self._passes[0].program, 0, *on_mesh(core, self._hardware))
 
-
-def on_mesh(core: Core, hardware: Hardware) -> Core:
-    place = read_core(str(core), hardware, "Core")
-    if place is None or place[0]:
-        raise InputError("A core of a Mesh is (x, y).")
-    return place[1:]
-
-
-def first(cores: Mask) -> str:
-    y, x = np.argwhere(cores)[0]
-    return f"{x},{y}"
-
-
-def who_holds(cores: Mask) -> str:
-    count = int(cores.sum())
-    if count < 2:
-        return f"Only core {first(cores)} does." if count else "No core does yet: give it values with mesh.put."
-    return f"{count:,} of the {cores.size:,} cores do, such as {first(cores)}."
+    def _held(self, data: Data) -> tuple[Holders, Floats]:
+        """Give the cores that hold some data, and its values as [y, x, *shape]."""
+        if not isinstance(data, Data) or data not in self._data:
+            raise InputError("read and gather take an array or a vector that this mesh had when it ran.")
+        holders, values = self._data[data]
+        return holders, values.reshape(*holders.cores.shape, *data.shape)

@@ -1,23 +1,46 @@
-"""Show a student's mesh program in the terminal."""
+"""Show a hand-written mesh program in the terminal."""
+
+from collections import Counter
 
 from rich.console import Group, RenderableType
 
 from waferscale.api.mesh_results import MeshResult
+from waferscale.common.format import counted
 from waferscale.report.text import BLANK, line, rows, table
+
+_MOST_LISTED = 16
 
 
 def render(result: MeshResult) -> RenderableType:
-    (stage,), traffic = result.stages, result.traffic
-    body = ((step.operator, f"{step.cycles:,.0f}", line(step.description, "dim")) for step in result.program)
-    uses = f"code {result.code_reserve_bytes:,}, matrices {stage.weight_bytes:,}, vectors {stage.buffer_bytes:,}"
+    (stage,), traffic, colors = result.stages, result.traffic, result.colors
+    uses = {"code": result.code_reserve_bytes, "matrices": stage.weight_bytes, "arrays": stage.buffer_bytes}
+    held = ", ".join(f"{use} {size:,}" for use, size in uses.items() if size)
     sent = [f"{traffic.basis}: {traffic.bytes:,} B sent, {traffic.byte_hops:,} byte-hops"]
     for link in traffic.hottest[:1]:
         sent.append(f"hottest link: {link.bytes:,} B from core {link.x},{link.y} towards {link.direction}")
     limit = f", limited by {result.limit}" if result.cycles > 0 else ""
+    too_many = ", which is too few" if colors.at_once > colors.limit else ""
     facts = {
-        "SRAM": [f"{stage.used_bytes:,} of {result.sram_bytes:,} B a core: {uses}"],
+        "SRAM": [f"{stage.used_bytes:,} of {result.sram_bytes:,} B a core: {held}"],
         "Traffic": sent,
+        "Colors": [f"{colors.at_once:,} at once, {colors.static:,} in all; a router has {colors.limit}{too_many}"],
         "Timing": [f"modelled: {result.cycles:,.0f} cycles{limit}"],
     }
     title = line(f"A program on {stage.width}x{stage.height} {result.hardware} cores", "bold")
-    return Group(title, table(["Step", ">Cycles", "On every core"], body), BLANK, rows(facts.items()))
+    parts = [title, _steps(result), BLANK, rows(facts.items())]
+    if result._replay:
+        from waferscale.report.fabric import render_replay
+
+        parts += BLANK, render_replay(result._replay)
+    return Group(*parts)
+
+
+def _steps(result: MeshResult) -> RenderableType:
+    """List a short program in order, and of a long one each distinct step with how often it runs."""
+    steps = [(step.operator, step.cycles, step.description) for step in result.program]
+    if len(steps) <= _MOST_LISTED:
+        return table(["Step", ">Cycles", "What"], ((name, f"{n:,.0f}", line(what, "dim")) for name, n, what in steps))
+    counts = Counter(steps)
+    body = [(name, f"{times:,}", f"{n:,.0f}", line(what, "dim")) for (name, n, what), times in counts.items()]
+    rest = f"and {counted(len(body) - _MOST_LISTED, 'more distinct step')}" if len(body) > _MOST_LISTED else ""
+    return table(["Step", ">Times", ">Cycles each", "What"], body[:_MOST_LISTED], caption=rest)

@@ -30,10 +30,14 @@ class Host:
     sram_bytes: int
 
 
-def check_memory(sram_bytes: int, spilled: bool = False, root: Path = Path("/")) -> None:
-    """Refuse a run before it allocates. `root` is where the system's `proc` and `sys` are."""
+def check_memory(sram_bytes: int, spilled: bool = False, root: Path = Path("/"), *, advice: str | None = None) -> None:
+    """Refuse a run before it allocates. `root` is where the system's `proc` and `sys` are.
+
+    `advice` names what to use instead, in place of the options that make a model's run smaller.
+    """
     own = f"and the emulator about {_size(_OWN_BYTES)} more"
-    smaller = f"{flag('objective')} cores for a smaller mapping, or `map` to analyse it without executing."
+    smaller = advice or f"{flag('objective')} cores for a smaller mapping, or `map` to analyse it without executing."
+    spill = "" if advice else f"{flag('spill')} DIR to back it with a file, "
     addresses = _address_space_bytes(root)
     if addresses is not None and sram_bytes + _OWN_BYTES > addresses:
         raise InputError(
@@ -44,7 +48,7 @@ def check_memory(sram_bytes: int, spilled: bool = False, root: Path = Path("/"))
     if limits and not spilled and sram_bytes + _OWN_BYTES > min(limits):
         raise InputError(
             f"The emulated SRAM needs {_size(sram_bytes)} of this machine's memory {own}, but {_size(min(limits))} is "
-            f"available. Use {flag('spill')} DIR to back it with a file, {smaller}"
+            f"available. Use {spill}{smaller}"
         )
 
 

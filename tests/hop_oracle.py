@@ -8,19 +8,28 @@ import math
 from collections import Counter
 from itertools import groupby
 
-from waferscale.wafer.ir.steps import DistributedGemm, KVScatter, Multicast, Reduce, Transfer
+from waferscale.wafer.ir.steps import DistributedGemm, KVScatter, Multicast, Permute, Reduce, Send, Transfer
 
 
 def middle(cores):
     return (cores - 1) // 2
 
 
-def parent(algorithm, core, cores):
+def root_of(group):
+    return middle(group.cores) if group.root_at is None else group.root_at
+
+
+def parent(algorithm, core, cores, root):
     """The core to which this one sends its partial sum."""
-    root = middle(cores)
-    if algorithm == "star" or core == root + 1:
+    outwards, below, above = 1 if core > root else -1, root, cores - 1 - root
+    longer = 1 if above >= below else -1
+    side = above if core > root else below
+    if outwards == longer and below and above:
+        inner, size = root + outwards, side
+    else:
+        inner, size = root, side + 1
+    if algorithm == "star" or core == inner:
         return root
-    inner, size, outwards = (root, root + 1, -1) if core < root else (root + 1, cores - root - 1, 1)
     distance, group = abs(core - inner), math.ceil(math.sqrt(size))
     lowest_bit = 1 << bin(distance)[::-1].index("1")
     leap = {"chain": 1, "tree": lowest_bit, "two-phase": 1 if distance % group else group}[algorithm]
@@ -57,7 +66,7 @@ class Oracle:
     def __init__(self, program, trace):
         self.program, self.links, self.bytes, self.wafer_link_bytes = program, Counter(), 0, 0
         kinds = {Reduce: self.collective, Multicast: self.collective, DistributedGemm: self.gemm}
-        kinds |= {KVScatter: self.scatter, Transfer: self.transfer}
+        kinds |= {KVScatter: self.scatter, Transfer: self.transfer, Permute: self.permute, Send: self.permute}
         for step in program.steps:
             self.region, self.hits = program.stages[step.stage].region, step.routing and trace[step.routing.key]
             if step.kind not in ("compute", "host") and self.hits != 0:
@@ -85,13 +94,25 @@ class Oracle:
         group, roots = step.group, step.roots_of
         size = self.size((self.hits if step.per_hit else step.buffer.shape[0]) * step.width, step.buffer)
         lines = range(shape(self.region)[group.axis == "y"])
-        for line in [run * roots.cores + middle(roots.cores) for run in range(roots.runs)] if roots else lines:
+        for line in [run * roots.cores + root_of(roots) for run in range(roots.runs)] if roots else lines:
             for first in range(0, group.runs * group.cores, group.cores):
                 if isinstance(step, Multicast):
-                    self.send(group.axis, line, first + middle(group.cores), (first, first + group.cores - 1), size)
+                    self.send(group.axis, line, first + root_of(group), (first, first + group.cores - 1), size)
                     continue
-                for core in set(range(group.cores)) - {middle(group.cores)}:
-                    self.send(group.axis, line, first + core, [first + parent(step.algorithm, core, group.cores)], size)
+                for core in set(range(group.cores)) - {root_of(group)}:
+                    receiver = parent(step.algorithm, core, group.cores, root_of(group))
+                    self.send(group.axis, line, first + core, [first + receiver], size)
+
+    def permute(self, step):
+        size = self.size(math.prod(step.source.shape), step.source)
+        for row, to_row in zip(step.rows.sources, step.rows.targets, strict=True):
+            for column, to_column in zip(step.columns.sources, step.columns.targets, strict=True):
+                self.bytes += size if (row, column) != (to_row, to_column) else 0
+                self.send_on(row, column, row, to_column, size)
+                self.send_on(row, to_column, to_row, to_column, size)
+
+    def send_on(self, row, column, to_row, to_column, size):
+        self.walk(self.region.wafer, on_mesh(self.region, row, column), on_mesh(self.region, to_row, to_column), size)
 
     def scatter(self, step):
         sharding, size = step.source.token_sharding, self.size(step.target.shape[1], step.target)

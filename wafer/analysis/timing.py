@@ -36,5 +36,5 @@ def time_pass(program: Program, trace: Trace | None = None) -> PassTime:
         stages[step.stage] += float(cost.busy_cycles)
         by_operator[step.origin.operator] += taken
         layers += taken * (step.origin.layer is not None)
-    by_cause = dict(zip(Cost._fields, map(float, np.sum(costs, axis=0)), strict=True))
+    by_cause = dict(zip(Cost._fields, map(float, np.sum(costs or [Cost()], axis=0)), strict=True))
     return PassTime(cycles, tuple(stages), layers, by_cause, dict(by_operator))

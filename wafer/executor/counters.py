@@ -6,6 +6,7 @@ It routes by other code than the analysis, so each checks the other. Both take f
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from waferscale.wafer.executor.patterns import MessageTable
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.memory import Ints
 from waferscale.wafer.ir.program import Region
+from waferscale.wafer.ir.steps.permute import Moves
 from waferscale.wafer.ir.steps.transfer import Messages
 
 
@@ -33,10 +35,22 @@ class BetweenStages:
     messages: Messages
 
 
+@dataclass(frozen=True)
+class Permuted:
+    """Its tally is, for each pair of rows, the wavelets that went in the message of each pair of columns."""
+
+    region: Region
+    columns: Moves
+    rows: Moves
+
+
+Account: TypeAlias = OnLines | BetweenStages | Permuted
+
+
 class Moved:
     """The traffic of one executed pass."""
 
-    def __init__(self, hardware: Hardware, tallies: Iterable[tuple[OnLines | BetweenStages, Ints]]) -> None:
+    def __init__(self, hardware: Hardware, tallies: Iterable[tuple[Account, Ints]]) -> None:
         self._hardware = hardware
         self._changes: dict[int, Ints] = {}
         self.bytes = 0
@@ -45,6 +59,8 @@ class Moved:
         for account, wavelets in tallies:
             if isinstance(account, OnLines):
                 self._route_lines(account.region, account.pattern, wavelets * hardware.wavelet_bytes)
+            elif isinstance(account, Permuted):
+                self._route_permute(account, wavelets[:, None] * hardware.wavelet_bytes)
             else:
                 self._route_transfer(account, wavelets * hardware.wavelet_bytes)
         self.byte_hops = self.max_link_bytes = 0
@@ -86,6 +102,15 @@ class Moved:
         along_y = (pattern.axis == "y") != region.transposed
         line, core = (region.x, region.y) if along_y else (region.y, region.x)
         self._lanes(region.wafer, along_y)[:, line : line + lines, core : core + cores + 1] += changes
+
+    def _route_permute(self, account: Permuted, sent: Ints) -> None:
+        region = account.region
+        (column, to_column), (row, to_row) = account.columns.pairs.T, account.rows.pairs.T[..., None]
+        self.bytes += int((sent * ((column != to_column) | (row != to_row))).sum())
+        top, left = (region.x, region.y) if region.transposed else (region.y, region.x)
+        along_rows, along_columns = (self._lanes(region.wafer, turned != region.transposed) for turned in (False, True))
+        _add_straight(along_rows, top + row, left + column, left + to_column, sent)
+        _add_straight(along_columns, left + to_column, top + row, top + to_row, sent)
 
     def _route_transfer(self, account: BetweenStages, sent: Ints) -> None:
         here, there, messages = account.here, account.there, account.messages

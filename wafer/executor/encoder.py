@@ -1,5 +1,6 @@
 """A Program as the interpreter's instructions, with the tables that they read and the tallies that they write."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import gcd
 
@@ -8,7 +9,8 @@ import numpy as np
 from waferscale.wafer.executor import patterns
 from waferscale.wafer.executor.assembler import ALONE, Assembler, Units
 from waferscale.wafer.executor.calls import Call, call_of, choice_of, matmul_call
-from waferscale.wafer.executor.counters import BetweenStages, OnLines
+from waferscale.wafer.executor.counters import Account, BetweenStages, OnLines
+from waferscale.wafer.executor.handwritten import Handwritten
 from waferscale.wafer.executor.patterns import MessageTable
 from waferscale.wafer.executor.sram import HostSram, panels
 from waferscale.wafer.ir.memory import Buffer, Ints, cdiv
@@ -16,11 +18,13 @@ from waferscale.wafer.ir.operations import KVUpdate, Routing, Scores
 from waferscale.wafer.ir.program import Program, Step
 from waferscale.wafer.ir.steps import (
     Compute,
+    CustomCompute,
     DistributedGemm,
     HostRead,
     HostWrite,
     KVScatter,
     Multicast,
+    Permute,
     Reduce,
     Transfer,
 )
@@ -48,9 +52,9 @@ class Encoded:
     def __init__(self, program: Program, sram: HostSram) -> None:
         self.program = program
         self.code = Assembler(sram)
-        self.host_steps: list[tuple[int, HostWrite | HostRead]] = []
+        self.host_steps: list[tuple[int, HostWrite | HostRead | Callable[[], None]]] = []
         """Each host step comes with the word of the code before which it happens."""
-        self.tallies: list[tuple[OnLines | BetweenStages, Ints]] = []
+        self.tallies: list[tuple[Account, Ints]] = []
         self.counts: dict[tuple[str, Buffer], Ints] = {}
         """For each routing's key and route: its hits, and whether the cores disagreed."""
         self.facts = np.zeros((4, program.tokens), np.int64)
@@ -61,6 +65,7 @@ class Encoded:
         self._tokens = Tokens(program.tokens, *(row.ctypes.data for row in self.facts))
         self._regions = sram.regions
         self._placed: dict[tuple[int, MessageTable, range], tuple[int, int]] = {}
+        self._handwritten = Handwritten(self.code, self.tallies)
         for step in program.steps:
             self._encode(step)
 
@@ -80,6 +85,13 @@ class Encoded:
         match step:
             case Compute():
                 self._compute(step.stage, call_of(step.operation, self._regions[step.stage], self._tokens), step)
+            case CustomCompute():
+                self.host_steps.append((self.code.barrier(), self._handwritten.call(step)))
+            case Permute():
+                self._handwritten.permute(step)
+            case Reduce(preserves=True):
+                with self._handwritten.preserving(step):
+                    self._reduce(step)
             case Reduce():
                 self._reduce(step)
             case Multicast():

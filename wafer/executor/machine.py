@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from waferscale.wafer.executor import loader
 from waferscale.wafer.executor.assembler import Assembler, Units, view_of
-from waferscale.wafer.executor.counters import BetweenStages, Moved, OnLines
+from waferscale.wafer.executor.counters import Account, Moved
 from waferscale.wafer.executor.encoder import Encoded
 from waferscale.wafer.executor.sram import HostSram, panels
 from waferscale.wafer.hardware.spec import Hardware
@@ -34,7 +34,7 @@ class Outcome:
     logits: Floats | None
     trace: Trace
     _hardware: Hardware = field(repr=False)
-    _tallies: list[tuple[OnLines | BetweenStages, Ints]] = field(repr=False)
+    _tallies: list[tuple[Account, Ints]] = field(repr=False)
 
     def moved(self) -> Moved:
         """Route the messages of the pass over the links."""
@@ -126,11 +126,13 @@ class Machine:
         parts: list[tuple[int, Floats]] = []
         done = 0
         for stop, step in encoded.host_steps:
-            if step.what == "logits" and not logits:
+            if isinstance(step, HostRead) and step.what == "logits" and not logits:
                 continue
             encoded.code.run(done, stop)
             done = stop
-            if isinstance(step, HostWrite):
+            if callable(step):
+                step()
+            elif isinstance(step, HostWrite):
                 self._write_ids(step, np.asarray(ids if step.what == "tokens" else positions) + step.offset)
             elif step.what == "token":
                 chosen = self._read_tokens(step)

@@ -69,13 +69,13 @@ def _homes(sharding: TokenSharding) -> tuple[Ints, Ints]:
 
 @_remembered
 def reduction(lines: Group, algorithm: str) -> MessageTable:
-    senders, receivers = collectives.sends(algorithm, lines.cores).T
+    senders, receivers = collectives.sends(algorithm, lines.cores, lines.root_at).T
     return MessageTable(lines.axis, _table((senders, 0, receivers, 0), lines.cores, lines.runs), runs=lines.runs)
 
 
 @_remembered
 def from_root(lines: Group) -> MessageTable:
-    columns = collectives.root(lines.cores), 0, 0, lines.cores
+    columns = lines.root, 0, 0, lines.cores
     return MessageTable(lines.axis, _table(columns, lines.cores, lines.runs, multicast=True), multicast=True)
 
 

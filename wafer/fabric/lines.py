@@ -33,22 +33,29 @@ class CollectiveRun:
 
 
 def run_collective(
-    hw: Hardware, algorithm: str | None, wavelets: int, *, multicast: bool, progress: Progress | None = None
+    hw: Hardware,
+    algorithm: str | None,
+    wavelets: int,
+    *,
+    multicast: bool,
+    root_core: tuple[int, int] | None = None,
+    progress: Progress | None = None,
 ) -> CollectiveRun:
-    """Reduce the whole mesh to its middle core, multicast from there, or both. Each phase waits for the one before.
+    """Reduce the whole mesh to one core, multicast from there, or both. Each phase waits for the one before.
 
-    A reduction runs along every row and then along the middle column. A multicast goes back the same way.
+    A reduction runs along every row and then along the root's column. A multicast goes back the same way.
     """
-    phases: list[Callable[[NDArray[np.int64]], Streams]] = []
-    sides, analytic, colors = (hw.width, hw.height), 0.0, 0
+    phases: list[Callable[[NDArray[np.int64], int], Streams]] = []
+    x, y = root_core or (root(hw.width), root(hw.height))
+    sides, analytic, colors = ((hw.width, x), (hw.height, y)), 0.0, 0
     if multicast:
-        phases.append(lambda lines: multicast_streams(lines, wavelets))
-        analytic += sum(multicast_cycles(cores, wavelets, hw) for cores in sides)
+        phases.append(lambda lines, at: multicast_streams(lines, wavelets, at))
+        analytic += sum(multicast_cycles(cores, wavelets, hw, at) for cores, at in sides)
         colors = int(hw.cores > 1)
     if algorithm:
-        phases.append(lambda lines: reduce_streams(algorithm, lines, wavelets))
-        analytic += sum(reduce_cycles(algorithm, cores, wavelets, hw) for cores in sides)
-        colors = max(reduce_colors(algorithm, cores) for cores in sides)
+        phases.append(lambda lines, at: reduce_streams(algorithm, lines, wavelets, at))
+        analytic += sum(reduce_cycles(algorithm, cores, wavelets, hw, at) for cores, at in sides)
+        colors = max(reduce_colors(algorithm, cores, at) for cores, at in sides)
 
     cores = np.arange(hw.cores, dtype=np.int64).reshape(hw.height, hw.width)
     band_rows = max(1, BAND_CORES // hw.width)
@@ -56,14 +63,14 @@ def run_collective(
     loads = np.zeros((hw.height, hw.width, len(DIRECTIONS)), np.int64)
     cycles, host_seconds = 0, 0.0
     for phase, streams_of in enumerate(phases):
-        column = simulate(streams_of(np.arange(hw.height)[None]), replace(hw, width=1))
-        loads[:, root(hw.width)] += column.links.wavelets[:, 0]
+        column = simulate(streams_of(np.arange(hw.height)[None], y), replace(hw, width=1))
+        loads[:, x] += column.links.wavelets[:, 0]
         host_seconds += column.host_seconds
         rows_cycles = 0
         for index, top in enumerate(bands):
             band = cores[: min(band_rows, hw.height - top)]
             part = part_of(progress, phase * len(bands) + index, len(phases) * len(bands))
-            rows = simulate(streams_of(band), replace(hw, height=len(band)), part)
+            rows = simulate(streams_of(band, x), replace(hw, height=len(band)), part)
             loads[top : top + len(band)] += rows.links.wavelets
             host_seconds += rows.host_seconds
             rows_cycles = max(rows_cycles, rows.cycles)
@@ -71,10 +78,10 @@ def run_collective(
     return CollectiveRun(algorithm, wavelets, analytic, cycles, colors, LinkLoads(loads), host_seconds)
 
 
-def reduce_streams(algorithm: str, lines: NDArray[np.int64], wavelets: int) -> Streams:
+def reduce_streams(algorithm: str, lines: NDArray[np.int64], wavelets: int, root_at: int | None = None) -> Streams:
     """Each line sums to its root. A core takes its inputs in turn, and forwards the sum as the last one arrives."""
     count, cores = lines.shape
-    pairs = sends(algorithm, cores)
+    pairs = sends(algorithm, cores, root_at)
     latest_input = np.full(cores, NONE)
     forwards, after = np.empty((2, len(pairs)), np.int64)
     for send, (source, destination) in enumerate(pairs.tolist()):
@@ -90,9 +97,9 @@ def reduce_streams(algorithm: str, lines: NDArray[np.int64], wavelets: int) -> S
     )
 
 
-def multicast_streams(lines: NDArray[np.int64], wavelets: int) -> Streams:
+def multicast_streams(lines: NDArray[np.int64], wavelets: int, root_at: int | None = None) -> Streams:
     """Each line's root sends one stream, which the routers copy to every other core of the line."""
     cores = lines.shape[1]
     if cores == 1:
         return Streams([], [], wavelets)
-    return Streams(lines[:, root(cores)], lines[:, -1], wavelets, multicast=True, other_end=lines[:, 0])
+    return Streams(lines[:, root(cores, root_at)], lines[:, -1], wavelets, multicast=True, other_end=lines[:, 0])

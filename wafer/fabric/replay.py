@@ -1,4 +1,4 @@
-"""Replay a decode Program's communication on the simulator, beside the cycle model's figure for the same steps.
+"""Replay a Program's communication on the simulator, beside the cycle model's figure for the same steps.
 
 Steps run one after another, so each is simulated on an empty mesh, and equal steps only once. The runs of a
 collective share no link, so one stands for all. Transfers that travel together are simulated together.
@@ -7,16 +7,19 @@ collective share no link, so one stands for all. Transfers that travel together 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from waferscale.wafer.fabric.lines import run_collective
 from waferscale.wafer.fabric.progress import Progress, part_of
 from waferscale.wafer.fabric.streams import Streams, simulate
+from waferscale.wafer.fabric.topology import LinkLoads
 from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir.collectives import root
 from waferscale.wafer.ir.program import Program, Region, Step, Trace, wavelets
-from waferscale.wafer.ir.steps import Collective, Reduce, Transfer
+from waferscale.wafer.ir.steps import Collective, Permute, Reduce, Transfer
+from waferscale.wafer.ir.steps.permute import Moves, shifted
 from waferscale.wafer.ir.steps.transfer import messages
 
 # A few seconds of simulation. A Program that needs more is represented by one stage.
@@ -70,6 +73,15 @@ class _Line(NamedTuple):
     algorithm: str | None
     cores: int
     wavelets: int
+    root: int
+
+
+class _Permutation(NamedTuple):
+    kind: str
+    columns: Moves
+    rows: Moves
+    wavelets: int
+    name: str
 
 
 @dataclass(frozen=True)
@@ -82,8 +94,11 @@ class _Handover:
     transfers: tuple[Transfer, ...] = field(compare=False)
 
 
+_Distinct: TypeAlias = _Line | _Permutation | _Handover
+
+
 class _Occurrence(NamedTuple):
-    what: _Line | _Handover | None
+    what: _Distinct | None
     """It is None for a step that is left out."""
     stage: int
     times: float
@@ -98,34 +113,51 @@ def replay(
     if stage is None and _too_long(occurrences, program):
         stage = _typical_stage(occurrences, program)
     occurrences = [each for each in occurrences if stage in (None, each.stage)]
-    times: dict[_Line | _Handover, float] = {}
-    analytic: dict[_Line | _Handover, float] = {}
+    times: dict[_Distinct, float] = {}
+    analytic: dict[_Distinct, float] = {}
     for what, _, count, cycles in occurrences:
         if what is not None:
             times[what], analytic[what] = times.get(what, 0) + count, cycles / count
 
     steps, wavelet_hops, host_seconds = [], 0, 0.0
     for index, what in enumerate(times):
-        part = part_of(progress, index, len(times))
-        if isinstance(what, _Line):
-            line = replace(program.hardware, width=what.cores, height=1)
-            run = run_collective(line, what.algorithm, what.wavelets, multicast=not what.algorithm, progress=part)
-            kind, simulated, links, seconds = (
-                "reduce" if what.algorithm else "multicast",
-                run.simulated_cycles,
-                run.links,
-                run.host_seconds,
-            )
-            description = f"{what.algorithm or 'multicast'}, {what.cores} cores, {what.wavelets} wavelets"
-        else:
-            outcome = simulate(*_streams(what, program), part)
-            kind, simulated, links, seconds = "transfer", outcome.cycles, outcome.links, outcome.host_seconds
-            description = f"transfer, {what.here.width}x{what.here.height} to {what.there.width}x{what.there.height}"
+        kind, description, simulated, links, seconds = _simulate(what, program, part_of(progress, index, len(times)))
         steps.append(Replayed(kind, description, times[what], analytic[what], simulated))
         wavelet_hops += links.total
         host_seconds += seconds
     left_out = sum(each.what is None for each in occurrences)
     return Replay(stage, tuple(steps), left_out, wavelet_hops, host_seconds)
+
+
+def _simulate(what: _Distinct, program: Program, progress: Progress | None) -> tuple[str, str, int, LinkLoads, float]:
+    """Give a step's kind and description, its cycles, the links that it loaded, and the host's seconds."""
+    if isinstance(what, _Line):
+        algorithm, cores, size, at = what
+        line = replace(program.hardware, width=cores, height=1)
+        run = run_collective(line, algorithm, size, multicast=not algorithm, root_core=(at, 0), progress=progress)
+        where = "" if at == root(cores) else f", rooted at {at}"
+        description = f"{algorithm or 'multicast'}, {cores} cores, {size} wavelets{where}"
+        return "reduce" if algorithm else "multicast", description, run.simulated_cycles, run.links, run.host_seconds
+    if isinstance(what, _Permutation):
+        kind, description = what.kind, f"{what.name}, {what.wavelets} wavelets"
+        outcome = simulate(*_permuted(what, program.hardware), progress)
+    else:
+        here, there = what.here, what.there
+        kind, description = "transfer", f"transfer, {here.width}x{here.height} to {there.width}x{there.height}"
+        outcome = simulate(*_streams(what, program), progress)
+    return kind, description, outcome.cycles, outcome.links, outcome.host_seconds
+
+
+def _permuted(sent: _Permutation, hardware: Hardware) -> tuple[Streams, Hardware]:
+    """Give the messages, and the smallest mesh that holds them. If none leaves its line, one line stands for all."""
+    columns, rows = (
+        (shifted(1, 0, False) if tuple(moves.sources) == moves.targets else moves).pairs
+        for moves in (sent.columns, sent.rows)
+    )
+    width, height = int(columns.max()) + 1, int(rows.max()) + 1
+    source, destination = (rows[:, None] * width + columns).reshape(-1, 2).T
+    leaving = source != destination
+    return Streams(source[leaving], destination[leaving], sent.wavelets), replace(hardware, width=width, height=height)
 
 
 def _occurrences(program: Program, trace: Trace | None) -> Iterator[_Occurrence]:
@@ -141,8 +173,17 @@ def _occurrences(program: Program, trace: Trace | None) -> Iterator[_Occurrence]
             times, size = step.message(at)
             size = int(size)
             if times and size and step.group.cores > 1:
-                line = _Line(step.algorithm if isinstance(step, Reduce) else None, int(step.group.cores), size)
+                line = _Line(
+                    step.algorithm if isinstance(step, Reduce) else None,
+                    int(step.group.cores),
+                    size,
+                    int(step.group.root),
+                )
                 yield _Occurrence(line, step.stage, float(times), analytic([step]))
+        elif isinstance(step, Permute):
+            if step.colors()[1]:
+                sent = _Permutation(step.kind, step.columns, step.rows, step.message(at), step.origin.name)
+                yield _Occurrence(sent, step.stage, 1, analytic([step]))
         elif isinstance(step, Transfer):
             if not (step.follows and together):
                 together.append([])
@@ -190,7 +231,7 @@ def _too_long(occurrences: list[_Occurrence], program: Program) -> bool:
     for what in {each.what for each in occurrences}:
         if isinstance(what, _Line):
             hops += what.cores * what.wavelets * (what.cores // 4 if what.algorithm == "star" else 2)
-        elif what is not None:
+        elif isinstance(what, _Handover):
             trips = (trip for step in what.transfers for trip in step.sends(program.context()).routes)
             hops += sum(legs.wavelet_hops for trip in trips for legs in trip.legs)
     return hops > MAX_WAVELET_HOPS

@@ -103,14 +103,21 @@ class Group:
     axis: Axis
     cores: Size
     runs: Size = 1
+    root_at: int | None = None
+    """The root's place in each run, if it is not the middle."""
+
+    @property
+    def root(self) -> int:
+        return root(self.cores, self.root_at)
 
     @property
     def roots(self) -> range:
         """Where on each line the runs meet."""
-        return range(root(self.cores), (self.runs - 1) * self.cores + root(self.cores) + 1, self.cores)
+        return range(self.root, (self.runs - 1) * self.cores + self.root + 1, self.cores)
 
     def fits(self, region: Region) -> bool:
-        return bool(0 < self.cores * self.runs <= (region.columns if self.axis == "x" else region.rows))
+        length = region.columns if self.axis == "x" else region.rows
+        return bool(0 < self.cores * self.runs <= length and 0 <= self.root < self.cores)
 
 
 class Context(NamedTuple):

@@ -52,19 +52,22 @@ class Collective(Step):
 
     def _describe(self, at: Context) -> str:
         sent, axis = replace(self.buffer, shape=(*self.buffer.shape[:-1], self.width)), self.group.axis
-        return f"{sent.label} along {at.regions[self.stage].mesh_axis(axis)}, over {self.group.cores} cores"
+        where = "" if self.group.root_at is None else f", rooted at {self.group.root_at}"
+        return f"{sent.label} along {at.regions[self.stage].mesh_axis(axis)}, over {self.group.cores} cores{where}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reduce(Collective):
     """In the order of `collectives.sends`, each receiver combines what arrives with its own values, and rounds them.
 
-    The root's buffer ends with the result. What the other cores' buffers then hold is undefined.
+    The root's buffer ends with the result. What the other cores' buffers then hold is undefined, unless `preserves`.
     """
 
     kind = "reduce"
     combine: Combine = "sum"
     algorithm: str
+    preserves: bool = False
+    """The cores other than the root keep the values that they had."""
 
     def cost(self, at: Context) -> Cost:
         (times, size), cores, hardware = self.message(at), self.group.cores, at.hardware
@@ -73,7 +76,7 @@ class Reduce(Collective):
             cycles = reduce(least, (_allowed_reduce_cycles(each, cores, size, hardware) for each in ALGORITHMS))
             return Cost(hops=cycles, step_overhead=overhead).repeated(times)
         timed = reduce_cycles if isinstance(cores + size, np.ndarray) else _known_reduce_cycles
-        first, whole = (timed(self.algorithm, cores, length, hardware) for length in (1, size))
+        first, whole = (timed(self.algorithm, cores, length, hardware, self.group.root_at) for length in (1, size))
         return Cost(hops=first, serialisation=rest, contention=whole - first - rest, step_overhead=overhead).repeated(
             times
         )
@@ -82,7 +85,8 @@ class Reduce(Collective):
         return self._sends(self.algorithm, at)
 
     def colors(self) -> tuple[object, int]:
-        return (self.algorithm, self.group), collectives.reduce_colors(self.algorithm, self.group.cores)
+        group = self.group
+        return (self.algorithm, group), collectives.reduce_colors(self.algorithm, group.cores, group.root_at)
 
     def describe(self, at: Context) -> str:
         return f"{self.algorithm} {self.combine} of {self._describe(at)}"
@@ -102,7 +106,7 @@ class Multicast(Collective):
 
     def cost(self, at: Context) -> Cost:
         (times, size), cores = self.message(at), self.group.cores
-        first = multicast_cycles(cores, 1, at.hardware)
+        first = multicast_cycles(cores, 1, at.hardware, self.group.root_at)
         return Cost(hops=first, serialisation=most(size - 1, 0) * (cores > 1)).repeated(times)
 
     def sends(self, at: Context) -> Sends:
@@ -116,17 +120,19 @@ class Multicast(Collective):
 
 
 @lru_cache(maxsize=4096)
-def fastest_reduce(cores: int, size: float, hardware: Hardware) -> str:
+def fastest_reduce(cores: int, size: float, hardware: Hardware, root_at: int | None = None) -> str:
     """Choose the algorithm that takes the fewest cycles for `size` wavelets."""
-    return min(ALGORITHMS, key=lambda algorithm: _allowed_reduce_cycles(algorithm, cores, size, hardware))
+    return min(ALGORITHMS, key=lambda algorithm: _allowed_reduce_cycles(algorithm, cores, size, hardware, root_at))
 
 
 _known_reduce_cycles = lru_cache(maxsize=4096)(reduce_cycles)
 """Every layer repeats the same few reductions."""
 
 
-def _allowed_reduce_cycles(algorithm: str, cores: Size, size: Size, hardware: Hardware) -> Size:
-    cycles = reduce_cycles(algorithm, cores, size, hardware)
+def _allowed_reduce_cycles(
+    algorithm: str, cores: Size, size: Size, hardware: Hardware, root_at: int | None = None
+) -> Size:
+    cycles = reduce_cycles(algorithm, cores, size, hardware, root_at)
     # A star takes a color for each core, and the other steps need some too.
     return np.where(cores > hardware.colors // 2, np.inf, cycles) if algorithm == "star" else cycles
 
@@ -134,9 +140,9 @@ def _allowed_reduce_cycles(algorithm: str, cores: Size, size: Size, hardware: Ha
 @lru_cache(maxsize=4096)
 def _collective(algorithm: str | None, group: Group, roots_of: Group | None, rows: int, columns: int) -> Pattern:
     if algorithm is None:
-        at_root = np.arange(group.cores) == collectives.root(group.cores)
+        at_root = np.arange(group.cores) == group.root
         run, sent = fan_out(at_root.astype(np.int64)), int(group.cores > 1)
     else:
-        source, target = collectives.sends(algorithm, group.cores).T
+        source, target = collectives.sends(algorithm, group.cores, group.root_at).T
         run, sent = crossings(source[None], target[None], group.cores), group.cores - 1
     return repeated(group.axis, run, sent, group.runs, rows, columns, roots_of.roots if roots_of else None)

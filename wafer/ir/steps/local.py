@@ -11,7 +11,9 @@ from waferscale.wafer.ir.routes import Sends
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class _Local(Step):
+class Local(Step):
+    """A step that sends nothing."""
+
     def sends(self, at: Context) -> Sends:
         return Sends()
 
@@ -20,7 +22,7 @@ class _Local(Step):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Compute(_Local):
+class Compute(Local):
     """Each core runs a kernel on its own buffers."""
 
     kind = "compute"
@@ -45,7 +47,7 @@ class Compute(_Local):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class HostWrite(_Local):
+class HostWrite(Local):
     """The host gives the root core of each row the ids of that row's token slots: tokens, or positions + `offset`."""
 
     kind = "host"
@@ -64,7 +66,7 @@ class HostWrite(_Local):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class HostRead(_Local):
+class HostRead(Local):
     """The host reads row 0: the chosen token from a record or, when asked, the logits from `start` up to `stop`."""
 
     kind = "host"
