@@ -7,18 +7,19 @@ from typing import Any
 from waferscale.api import summaries
 from waferscale.api.mapping import Core, command_words, mapped_fields, place, read_core, with_views
 from waferscale.api.results import RunResult
-from waferscale.api.setup import ModelArgument, read_saved, resolve
+from waferscale.api.setup import ModelArgument, Setup, read_saved, resolve
 from waferscale.common.files import PathLike
 from waferscale.common.limits import MAX_TOKENS
 from waferscale.common.progress import Progress, quietly
 from waferscale.common.units import parse_count
 from waferscale.mapper.driver import fits
 from waferscale.mapper.schedule import decode_phase
+from waferscale.models.overrides import parse_overrides
 from waferscale.runtime.generation import (
     sampler,
 )
 from waferscale.runtime.prompts import gather
-from waferscale.runtime.run import RunRequest, check_executable, execute
+from waferscale.runtime.run import OwnHead, RunRequest, check_executable, execute
 
 DEFAULT_TOKENS = 32
 TOY_TOKENS = 120
@@ -58,7 +59,7 @@ def run(
         options["hw"] = options.get("hw") or "teach"
     if options.get("batch") is None and len(typed) > 1:
         options["batch"] = len(typed)
-    setup = resolve(model, options, "run")
+    setup = _decoded(resolve(model, options, "run"))
     if toy and not any(setup.options.rows[key].steers for key in setup.options):
         pipelined = setup.changed({"layers_per_stage": 1})  # Slower than one stage, but it shows a pipeline.
         setup = pipelined if fits(pipelined.problem) else setup
@@ -86,20 +87,28 @@ def run(
     room = max((len(each.encode(errors="replace") if isinstance(each, str) else each) for each in typed), default=1)
     mapping = place(setup, command, room, max(len(typed), 1))
     request = RunRequest(typed, chat, most_tokens, choose, ignore_eos, random_weights, verify, wiped, spill)
-    done = execute(setup.model, mapping, request, on_text, progress)
+    try:
+        done = execute(setup.model, mapping, request, on_text, progress)
+    except OwnHead as found:
+        settings = parse_overrides(setup.chosen.get("set", ())) | {"tie_word_embeddings": False}
+        setup = _warned(setup.changed({"set": settings}), *setup.warnings, f"{found} It is used, as in transformers.")
+        mapping = place(setup, command, room, max(len(typed), 1))
+        done = execute(setup.model, mapping, request, on_text, progress)
 
     progress("Counting the traffic", 0)
     sequences, last = done.sequences, done.last_step
     first = summaries.first_token(mapping, done.prefill, decode_phase(mapping, len(sequences[0].prompt_ids), 1))
     timing = summaries.decode_timing(mapping, last.phase, last.position + 1, first)
     fields = mapped_fields(
-        replace(setup, warnings=(*setup.warnings, *done.warnings)),
+        _warned(setup, *done.warnings),
         command,
         mapping,
         [last.phase],
         summaries.executed(last.phase.passes, last.position, last.outcomes),
         timing,
     )
+    if any(stored.scale_bits for stored in problem.spec.matrix_formats):
+        fields["notes"] += ("Each core quantises its own tile, so the tokens can differ between mappings.",)
     result = RunResult(
         **fields,
         token_ids=sequences[0].token_ids,
@@ -110,3 +119,17 @@ def run(
         verification=done.verification,
     )
     return with_views(result, last.phase, shown, program, simulate=False)
+
+
+def _decoded(setup: Setup) -> Setup:
+    """Hold an fp8 checkpoint's weights in 16 bits, since quantising them again by tile would add a second error."""
+    spec = setup.problem.spec
+    if "dtype" in setup.chosen or setup.saved or "fp8" not in spec.dtype:
+        return setup
+    wide = spec.ops[0].vector_format.name
+    warning = f"The checkpoint's fp8 weights are decoded and held in {wide}. `map` gives the figures for fp8."
+    return _warned(setup.changed({"dtype": wide}), warning)
+
+
+def _warned(setup: Setup, *warnings: str) -> Setup:
+    return replace(setup, warnings=tuple(dict.fromkeys((*setup.warnings, *warnings))))

@@ -15,7 +15,7 @@ _SCALE_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "float8_e4m3fn": 8,
 def read_compressed_tensors(settings: Config) -> Scheme:
     """As in the library, a module's own name beats a pattern, and a pattern beats the class `Linear`."""
     settings.accept("format", "quantization_status", "global_compression_ratio")
-    if settings.section("sparsity_config").get("format") == "dense":
+    if Config(settings.values).section("sparsity_config").get("format") == "dense":  # Any other stays unread.
         settings.accept("sparsity_config")
     listed, usual = settings.section("config_groups"), None
     names: list[Rule] = []

@@ -158,10 +158,11 @@ def _mlx(settings: Config) -> Scheme:
     usual = _mlx_format(settings)
     formats: dict[str, WeightFormat | None] = {}
     for key, value in settings.values.items():
+        name = str(key).replace(".switch_mlp", ".experts")
         if isinstance(value, Mapping):
-            formats[key] = _mlx_format(settings.section(key))
-        elif isinstance(value, bool) and ("." in key or key == "lm_head"):
-            formats[key] = usual if settings.flag(key) else None
+            formats[name] = _mlx_format(settings.section(key))
+        elif isinstance(value, bool) and ("." in name or name == "lm_head"):
+            formats[name] = usual if settings.flag(key) else None
     return Scheme("mlx", usual, rules_by_format(formats), spared=())
 
 

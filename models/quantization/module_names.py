@@ -31,11 +31,10 @@ _MOST_CHOICES = 12
 def module_names(op: Op, role: str) -> list[str]:
     """List what the family's checkpoints call a matrix, less the root: `layers.3.self_attn.q_proj`.
 
-    The first expert stands for all. Lists also name the experts as one stacked module, which MLX calls `switch_mlp`.
+    The first expert stands for all. Lists also name the experts as one stacked module, without a number.
     """
     names = list(op.module_names(role))
-    for block in [name.partition(".experts.")[0] for name in names if ".experts." in name]:
-        names += [f"{block}.{stack}.{role}_proj" for stack in ("experts", "switch_mlp")]
+    names += [f"{name.partition('.experts.')[0]}.experts.{role}_proj" for name in names if ".experts." in name]
     return list(dict.fromkeys(names))
 
 
