@@ -121,6 +121,7 @@ def read_deployment(argument: ModelArgument, given: Mapping[str, Any]) -> Deploy
         argument=argument,
         options=given,
         spec=spec,
+        device=device,
         hardware=device.name,
         kind=kind,
         kv_dtype=read_kv_dtype(spec, options),

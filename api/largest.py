@@ -1,39 +1,51 @@
-"""`plan --largest`: the largest models that some devices hold, at each type of weight."""
+"""`plan --largest`: the largest models that some devices hold, or that reach a speed, at each type of weight."""
 
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from waferscale.api.deployments import hardware_list, options_by_hardware, read_deployment
+from waferscale.api.deployments import command_words, hardware_list, options_by_hardware, read_deployment
 from waferscale.api.options import Options, pricing
 from waferscale.api.records import Viewable
 from waferscale.common.errors import InputError
 from waferscale.common.flags import flag
 from waferscale.common.progress import Progress, quietly
+from waferscale.common.units import parse_number
 from waferscale.models.quantization.formats import choose_format
-from waferscale.planner.gpu import load_gpu
-from waferscale.planner.largest import Ceiling, find_ceiling
+from waferscale.planner.deployment import Deployment
+from waferscale.planner.gpu import Gpu
+from waferscale.planner.largest import Ceiling, find_ceiling, find_fast_ceiling
+from waferscale.planner.platform import ServingEstimate
 
 _DTYPES = ("fp32", "bf16", "fp8", "int8", "mxfp4", "int4")
-_NOT_ASKED = ("set", "draft", "replicas", "min_speed", *(row.name for row in pricing.ROWS))
+_FAST_DTYPES = ("bf16", "fp8", "mxfp4")
+_NOT_ASKED = ("set", "draft", "replicas", *(row.name for row in pricing.ROWS))
 
 
 @dataclass(frozen=True, kw_only=True)
 class LargestModels(Viewable):
-    _VIEW = "plan"
+    _VIEW = "largest"
 
     hardware: str
     kind: str
-    devices: int
-    memory_bytes: int
+    devices: int | None
+    """None stands for any number, which only a question about speed can ask."""
+    memory_bytes: int | None
     """This is the memory of all the devices, less their reserves."""
     users: int
     context: int
+    min_speed: float | None
     ceilings: tuple[Ceiling, ...]
 
 
-def largest_models(*, on_progress: Progress = quietly, **options: Any) -> LargestModels:
-    """Find what fits `devices`, by default one, with KV cache for `batch` users: at `dtype`, or else at each type."""
+def largest_models(
+    *, min_speed: str | float | None = None, on_progress: Progress = quietly, **options: Any
+) -> LargestModels:
+    """Find what fits `devices`, by default one, with KV cache for `batch` users: at `dtype`, or else at each type.
+
+    With `min_speed`, in tokens/s for each user, find the largest dense model and MoE that also reach that speed.
+    `devices` may then be `"auto"`.
+    """
     given: dict[str, Any] = Options("plan", options)
     for key in (key for key in _NOT_ASKED if key in given):
         raise InputError(f"{flag(key)} has no bearing on --largest: leave it out.")
@@ -42,22 +54,23 @@ def largest_models(*, on_progress: Progress = quietly, **options: Any) -> Larges
         raise InputError("--largest takes one --hw.")
     (given,) = options_by_hardware({"devices": 1, **given}, hardware)
     probe = read_deployment("dense-1b", given)
-    if probe.devices is None:
-        raise InputError("--largest needs a number of --devices.")
-    if probe.problem:
-        memory_bytes = probe.devices * probe.problem.wafer_bytes
-    else:
-        gpu = load_gpu(hardware[0])
-        memory_bytes = probe.devices * (gpu.memory_bytes - gpu.reserve_bytes)
+    speed = None if min_speed is None else parse_number(min_speed, "--min-speed", least=1e-6)
+    if probe.devices is None and speed is None:
+        raise InputError("--largest needs a number of --devices, or a --min-speed.")
+    memory_bytes = probe.devices and probe.devices * _usable_bytes(probe)
+    if speed and probe.problem and probe.workload.users == 1:
+        given = {"objective": "latency", **given}
 
-    dtypes = [choose_format(given["dtype"]).name] if "dtype" in given else _DTYPES
+    dtypes = [choose_format(given["dtype"]).name] if "dtype" in given else _FAST_DTYPES if speed else _DTYPES
     ceilings: list[Ceiling] = []
     held: dict[str, int] = {}
     for done, dtype in enumerate(dtypes):
         on_progress(f"Fitting models in {dtype}", done / len(dtypes))
-        ceilings.append(
-            find_ceiling(partial(read_deployment, given={**given, "dtype": dtype}), dtype, memory_bytes, held)
-        )
+        deploy = partial(read_deployment, given={**given, "dtype": dtype})
+        if speed:
+            ceilings.append(find_fast_ceiling(deploy, _command, dtype, memory_bytes, speed))
+        elif memory_bytes:
+            ceilings.append(find_ceiling(deploy, dtype, memory_bytes, held))
     return LargestModels(
         hardware=probe.hardware,
         kind=probe.kind,
@@ -65,5 +78,15 @@ def largest_models(*, on_progress: Progress = quietly, **options: Any) -> Larges
         memory_bytes=memory_bytes,
         users=probe.workload.users,
         context=probe.workload.context,
+        min_speed=speed,
         ceilings=tuple(ceilings),
     )
+
+
+def _usable_bytes(deployment: Deployment) -> int:
+    device = deployment.device
+    return device.memory_bytes - device.reserve_bytes if isinstance(device, Gpu) else device.cores * device.usable_bytes
+
+
+def _command(deployment: Deployment, estimate: ServingEstimate) -> tuple[str, ...]:
+    return command_words(deployment, devices=estimate.devices)

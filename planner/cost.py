@@ -61,3 +61,23 @@ def bill(pricing: Pricing, devices: int, total_tokens_per_s: float) -> Bill:
         expression = "1e6 * devices * hourly / (3600 * all_users * utilisation)"
         formulas.append(formula("cost", expression, known, usd, "USD a million tokens"))
     return Bill(power_w, usd_per_hour, joules, usd, tuple(formulas))
+
+
+@dataclass(frozen=True)
+class RequestCost:
+    """A request's cost, and the prices of input and output tokens that add up to it. None is unknown."""
+
+    usd_per_request: float | None = None
+    usd_per_million_input_tokens: float | None = None
+    """This is a mean over all input tokens, whether cached or not."""
+    usd_per_million_output_tokens: float | None = None
+
+
+def request_cost(
+    usd_per_request: float | None, prompt_share: float, prompt_len: float, output_len: float
+) -> RequestCost:
+    """Charge the input tokens with `prompt_share`, their part of the busy time, and the output with the rest."""
+    if usd_per_request is None:
+        return RequestCost()
+    shares = prompt_share / prompt_len, (1 - prompt_share) / output_len
+    return RequestCost(usd_per_request, *(1e6 * usd_per_request * share for share in shares))

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from waferscale.common.progress import Progress
 from waferscale.models.spec import ModelSpec
-from waferscale.planner.cost import Bill, Pricing, bill
+from waferscale.planner.cost import Bill, Pricing, bill, request_cost
 from waferscale.planner.explain import Formula, formula
+from waferscale.planner.gpu import Gpu
 from waferscale.planner.platform import Platform, Workload
 from waferscale.planner.pricing import Assumption
 from waferscale.planner.search import Replicas, cheapest
+from waferscale.wafer.hardware.spec import Hardware
 
 if TYPE_CHECKING:
     from waferscale.mapper.problem import MappingProblem
@@ -33,6 +35,7 @@ class Deployment:
     options: Mapping[str, Any]
     """The model argument and the options are kept as given, to repeat the command. The planner reads neither."""
     spec: ModelSpec
+    device: Hardware | Gpu
     hardware: str
     kind: str
     kv_dtype: str
@@ -78,13 +81,18 @@ class Point:
     usd_per_hour: float | None
     usd_per_million_tokens: float | None
     """The cost is that of output tokens, which also pay for the prompts."""
+    usd_per_request: float | None
+    usd_per_million_input_tokens: float | None
+    usd_per_million_output_tokens: float | None
+    """Input and output tokens divide a request's cost as they divide the busy time of the busiest stage."""
 
 
 @dataclass(frozen=True)
 class Target:
     """The search for the cheapest deployment that gives each user `tokens_per_s`."""
 
-    tokens_per_s: float
+    tokens_per_s: float | None
+    """This is None if a simulation was given only a TTFT to meet."""
     met: bool
     """If the target is not met, the plan is the fastest that was found."""
     candidates: tuple[Point, ...]
@@ -96,7 +104,12 @@ def point(deployment: Deployment, replicas: Replicas, users: int | None = None) 
     estimate, speed = replicas.estimate, replicas.estimate.speed
     users = users or replicas.count * speed.users
     total, costs = total_and_bill(deployment, replicas, users)
+    workload, usd = estimate.workload, costs.usd_per_million_tokens
+    prompts_s = speed.users * speed.blocking_s
+    decoding_s = workload.output_len * (speed.step_s - speed.idle_s) / speed.tokens_per_step
+    each = usd and usd * workload.output_len / 1e6
     return Point(
+        **vars(request_cost(each, prompts_s / (prompts_s + decoding_s), workload.prompt_len, workload.output_len)),
         model=deployment.spec.name,
         hardware=deployment.hardware,
         kind=deployment.kind,

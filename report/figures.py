@@ -38,6 +38,14 @@ def dollars(value: float | None) -> str:
     return f"${value:,.2f}" if value is not None and 0.1 <= value < 100 else number(value, "$")
 
 
+def request_prices(point: Point) -> str:
+    """Give the cost of a request, and the same as an API would price it."""
+    return (
+        f"{dollars(point.usd_per_request)} a request, or {dollars(point.usd_per_million_input_tokens)} a million "
+        f"input tokens plus {dollars(point.usd_per_million_output_tokens)} a million output tokens"
+    )
+
+
 def devices(count: int, hardware: str, kind: str) -> str:
     return counted(count, f"{hardware} {'GPU' if kind == 'gpu' else kind}")
 

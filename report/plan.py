@@ -6,18 +6,15 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from waferscale.api.largest import LargestModels
 from waferscale.api.plan_failure import PlanFailure
 from waferscale.api.planning import Plan
-from waferscale.common.format import counted, format_count, format_seconds
+from waferscale.common.format import counted, format_seconds
 from waferscale.planner.deployment import Target
-from waferscale.report.figures import PointTable, assumption_table, devices, dollars
-from waferscale.report.text import BLANK, line, notes, number, remedy_list, rows, size, table
+from waferscale.report.figures import PointTable, assumption_table, devices, dollars, request_prices
+from waferscale.report.text import BLANK, line, notes, number, remedy_list, rows, size
 
 
-def render(result: Plan | PlanFailure | LargestModels, explain: bool = False) -> RenderableType:
-    if isinstance(result, LargestModels):
-        return Group(*_largest(result))
+def render(result: Plan | PlanFailure, explain: bool = False) -> RenderableType:
     return Group(*(_failure(result) if isinstance(result, PlanFailure) else _plan(result, explain)))
 
 
@@ -71,6 +68,8 @@ def _figures(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Power", "unknown: give --power" if plan.power_w is None else energy
     cost = f"{dollars(plan.usd_per_hour)} an hour, {dollars(plan.usd_per_million_tokens)} a million output tokens"
     yield "Cost", "unknown: give --price or --usd-per-hour" if plan.usd_per_hour is None else cost
+    if plan.usd_per_request is not None:
+        yield "", request_prices(plan)
 
 
 def _target(plan: Plan, target: Target) -> Iterator[RenderableType]:
@@ -80,7 +79,7 @@ def _target(plan: Plan, target: Target) -> Iterator[RenderableType]:
     else:
         yield Text(f"No deployment gives {asked}. The best found is {number(plan.tokens_per_s)}.", style="bold yellow")
     yield PointTable(target.candidates)
-    slow = [each.hardware for each in target.candidates if each.tokens_per_s < target.tokens_per_s]
+    slow = [each.hardware for each in target.candidates if each.tokens_per_s < (target.tokens_per_s or 0)]
     if slow and target.met:
         yield line(f"Too slow, and shown at their fastest: {', '.join(slow)}.", "dim")
     yield BLANK
@@ -95,22 +94,3 @@ def _failure(result: PlanFailure) -> Iterator[RenderableType]:
     yield line(f"{result.model} does not fit on {where}, with {load}", "bold red")
     yield from (line(failure.message), BLANK)
     yield remedy_list((remedy.args, remedy.description) for remedy in failure.remedies)
-
-
-def _largest(result: LargestModels) -> Iterator[RenderableType]:
-    where = devices(result.devices, result.hardware, result.kind)
-    yield line(f"The largest models that fit {where}", "bold")
-    load = f"{counted(result.users, 'user')} of {result.context:,} tokens"
-    yield Text(f"{size(result.memory_bytes)} after the reserve, with a KV cache for {load}.", style="dim")
-    yield BLANK
-    made = table(["Weights", ">Ceiling", "Built-in models that fit, largest first"], ruled=True)
-    for above, ceiling in zip((None, *result.ceilings), result.ceilings, strict=False):
-        names = list(ceiling.builtins)
-        if above and above.builtins and set(above.builtins) <= set(names):
-            names = [*(name for name in names if name not in above.builtins), f"those of {above.dtype}"]
-        params = format_count(ceiling.params) if ceiling.params else "under 10M"
-        made.add_row(ceiling.dtype, params, ", ".join(names) or "none")
-    yield from (made, BLANK)
-    yield Text(
-        "A ceiling is the parameters of a dense model with Llama's proportions that was found to fit.", style="dim"
-    )

@@ -80,6 +80,22 @@ def test_a_synthetic_model_has_its_size_and_states_its_proportions(name, size):
     assert f"{model.spec.layers} layers, hidden size {model.spec.hidden}" in model.spec.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("name", "total", "active"),
+    [("moe-120b-a5b", 120e9, 5e9), ("MoE_1T_A32B", 1e12, 32e9), ("moe-6b-a3b", 6e9, 3e9), ("moe-2b-a100m", 2e9, 1e8)],
+)
+def test_a_synthetic_moe_has_both_its_sizes(name, total, active):
+    spec = load_model(name).spec
+    assert (sizes.params(spec), sizes.active_params(spec)) == pytest.approx((total, active), rel=0.03)
+    assert "A synthetic MoE" in spec.notes[0]
+
+
+@pytest.mark.parametrize(("name", "advice"), [("moe-120b", "as in moe-120b-a5b"), ("moe-5b-a120b", "2 to 100 times")])
+def test_a_synthetic_moe_needs_a_likely_active_size(name, advice):
+    with pytest.raises(InputError, match=advice):
+        load_model(name)
+
+
 def test_overrides_are_typed_and_the_last_wins():
     changes = ["vocab_size=1", " Vocab_Size = 8k", "n_inner=1,024", "tie_word_embeddings=False", "num_hidden_layers=3"]
     config = load_model(GPT2, overrides=changes).config

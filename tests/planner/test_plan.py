@@ -104,7 +104,7 @@ def test_an_unknown_price_stays_unknown_and_a_smaller_mesh_pays_its_share():
     assert (teach.usd_per_million_tokens, teach.joules_per_token) == (None, None) and "unknown" in str(teach)
     part = plan("toy", hw="wse2", mesh="15x14", clock="1GHz")
     assert part.power_w == pytest.approx(23_000 * 15 * 14 / (750 * 994))
-    assert "by cores" in part.assumptions[0].source and "Not adjusted for --clock" in part.assumptions[0].source
+    assert "by cores" in part.assumptions[0].source and "the change of clock" in part.assumptions[0].source
 
 
 @pytest.mark.parametrize("hw", ["teach", "h100"])
@@ -199,6 +199,38 @@ def test_narrower_weights_raise_the_ceiling():
     sizes = {ceiling.dtype: ceiling.params for ceiling in result.ceilings}
     assert 1.9 < sizes["bf16"] / sizes["fp32"] < 2.1 and sizes["bf16"] < sizes["fp8"] < sizes["int4"]
     assert "llama-3.1-70b" in result.ceilings[1].builtins and "those of fp32" in str(result)
+
+
+@pytest.mark.parametrize(("speed", "limit"), [(150, "speed"), (5, "memory")])
+def test_the_largest_models_at_a_speed_reach_it_and_larger_ones_do_not(speed, limit):
+    options = {"hw": "h100", "dtype": "fp8", "context": "32k"}
+    (ceiling,) = largest_models(**options, min_speed=speed).ceilings
+
+    def reaches(model):
+        try:
+            return plan(model, **options, devices=1).tokens_per_s >= speed
+        except DoesNotFit:
+            return False
+
+    dense, moe = ceiling.dense, ceiling.moe
+    assert reaches(dense.model) and not reaches(f"dense-{1.1 * dense.params / 1e9:.2f}b") and dense.limit == limit
+    assert reaches(moe.model) and not reaches(f"moe-{1.1 * moe.params / 1e9:.2f}b-a{0.055 * moe.params / 1e9:.2f}b")
+    assert ceiling.builtins and all(map(reaches, ceiling.builtins)) and "gpt2" not in ceiling.builtins
+
+
+def test_no_model_reaches_an_absurd_speed():
+    result = largest_models(hw="h100", dtype="fp8", min_speed=1e6, devices="auto")
+    assert result.ceilings[0].dense is None and "no MoE" in str(result) and "any number of h100 GPUs" in str(result)
+
+
+def test_input_and_output_prices_add_up_to_a_request_and_follow_the_work():
+    short, long = (plan(**LARGE, devices=8, batch=32, prompt_len=n, output_len=500) for n in (500, 8000))
+    for each in (short, long):
+        billed = each.prompt_len * each.usd_per_million_input_tokens + 500 * each.usd_per_million_output_tokens
+        assert billed / 1e6 == pytest.approx(each.usd_per_request)
+        assert each.usd_per_request == pytest.approx(each.usd_per_hour / 3600 / (each.total_tokens_per_s / 500))
+    assert long.usd_per_million_input_tokens == pytest.approx(short.usd_per_million_input_tokens, rel=0.3)
+    assert short.usd_per_million_input_tokens < short.usd_per_million_output_tokens / 3
 
 
 def test_a_plan_that_does_not_fit_raises():
