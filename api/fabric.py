@@ -21,7 +21,7 @@ from waferscale.common.errors import InputError
 from waferscale.common.format import excerpt
 from waferscale.common.limits import MAX_SEED
 from waferscale.common.names import choose, suggest
-from waferscale.common.units import Typed, parse_cores, parse_count, parse_number
+from waferscale.common.units import Typed, parse_core, parse_cores, parse_count, parse_number
 from waferscale.wafer.fabric.lines import COLLECTIVES, CollectiveRun, run_collective
 from waferscale.wafer.fabric.patterns import PATTERNS, demand
 from waferscale.wafer.fabric.progress import Progress, part_of
@@ -30,6 +30,7 @@ from waferscale.wafer.fabric.synthetic import MAX_CYCLES, LoadPoint, offer
 from waferscale.wafer.fabric.topology import ROUTINGS, LinkLoads, hops
 from waferscale.wafer.hardware.file import load_hardware, override
 from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir import collectives
 from waferscale.wafer.ir.collectives import ALGORITHMS, ramps_cycles
 
 DEFAULT_SQUARE = 16, 16
@@ -98,9 +99,14 @@ def simulate_collective(
     collective: str = "allreduce",
     algorithms: str | Sequence[str] | None = None,
     wavelets: Typed | Sequence[Typed] = 16,
+    *,
+    root: str | Core = "middle",
     **options: Any,
 ) -> CollectiveResult:
-    """Run a collective over the whole mesh, for each length of message and each algorithm (by default, all)."""
+    """Run a collective over the whole mesh, for each length of message and each algorithm (by default, all).
+
+    The root is `middle`, `end` for core 0,0, or any core.
+    """
     hw = _hardware(options, DEFAULT_LINE)
     collective = choose(collective, COLLECTIVES, "--collective")
     if collective == "multicast" and algorithms is not None:
@@ -111,14 +117,16 @@ def simulate_collective(
         for length in _each(wavelets, "--wavelets", _wavelets)
         for name in ([None] if collective == "multicast" else names)
     ]
-    runs = []
+    runs, core = [], _root(root, hw)
     for index, (name, length) in enumerate(cases):
         progress = _progress(options, index, len(cases))
-        run = run_collective(hw, name, length, multicast=collective != "reduce", progress=progress)
-        runs.append(CollectiveCase(**_simulated(run, options)))
+        run = run_collective(hw, name, length, multicast=collective != "reduce", root_core=core, progress=progress)
+        published = _published_chain(hw, core, length) if (collective, name) == ("reduce", "chain") else None
+        runs.append(CollectiveCase(**_simulated(run, options), published_cycles=published))
     return CollectiveResult(
         hardware=_fabric(hw),
         collective=collective,
+        root=core,
         wavelet_hops=sum(run.wavelet_hops for run in runs),
         host_seconds=sum(run.host_seconds for run in runs),
         runs=tuple(runs),
@@ -211,11 +219,29 @@ def _wavelets(value: Typed, what: str) -> int:
     return parse_count(value, what, most=MAX_MESSAGE_WAVELETS)
 
 
+def _root(typed: str | Core, hw: Hardware) -> Core:
+    named = {"middle": (collectives.root(hw.width), collectives.root(hw.height)), "end": (0, 0)}
+    text = ",".join(map(str, typed)) if isinstance(typed, tuple | list) else str(typed).strip()
+    if text[:1].isalpha():
+        return named[choose(text, named, "--root")]
+    return _on_mesh(parse_core(text, "--root"), hw, "--root")
+
+
+def _published_chain(hw: Hardware, root: Core, wavelets: int) -> int | None:
+    """Give B + (2 T_R + 2)(P - 1), where it applies: to a line that is rooted at an end, at a cycle a hop."""
+    applies = min(hw.width, hw.height) == hw.hop_cycles == 1 < hw.cores and sum(root) in (0, hw.cores - 1)
+    return wavelets + (2 * hw.ramp_cycles + 2) * (hw.cores - 1) if applies else None
+
+
+def _on_mesh(core: Core, hw: Hardware, what: str) -> Core:
+    x, y = core
+    if x >= hw.width or y >= hw.height:
+        raise InputError(f"{what}: core {x},{y} is off the {hw.width}x{hw.height} mesh: give a larger --mesh.")
+    return core
+
+
 def _route(route: str | tuple[Core, Core], hw: Hardware) -> tuple[Core, Core]:
     cores = parse_cores(str(route).replace(":", " "), "--send")
     if len(cores) != 2:
         raise InputError(f"--send: {excerpt(str(route))} is not a route: write two cores, such as 0,0:7,3.")
-    for x, y in cores:
-        if x >= hw.width or y >= hw.height:
-            raise InputError(f"--send: core {x},{y} is off the {hw.width}x{hw.height} mesh: give a larger --mesh.")
-    return cores[0], cores[1]
+    return _on_mesh(cores[0], hw, "--send"), _on_mesh(cores[1], hw, "--send")

@@ -1,9 +1,20 @@
 """What the fabric's experiments return. Each public field is the JSON key of the same name."""
 
+import os
 from dataclasses import dataclass, field
 
-from waferscale.api.records import Result
+from waferscale.api.records import Viewable, view
 from waferscale.wafer.fabric.topology import LinkLoad, LinkLoads
+
+
+class Experiment(Viewable):
+    """The result of any of the fabric's experiments."""
+
+    _VIEW = "fabric"
+
+    def save_image(self, path: str | os.PathLike[str]) -> None:
+        """Write the links' loads as a .png or .svg: at the last rate, or of the last length's fastest algorithm."""
+        view("fabric_image").write_image(self, path)
 
 
 @dataclass(frozen=True)
@@ -48,7 +59,7 @@ class OfferedRate(Simulated):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PatternResult(Result):
+class PatternResult(Experiment):
     experiment: str = "pattern"
     hardware: Fabric
     pattern: str
@@ -75,14 +86,17 @@ class CollectiveCase(Simulated):
     wavelets: int
     analytic_cycles: float
     simulated_cycles: int
+    published_cycles: int | None
+    """For a chain that reduces a line to its end, this is the formula of Luczynski et al. (arXiv 2404.15888)."""
     colors: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class CollectiveResult(Result):
+class CollectiveResult(Experiment):
     experiment: str = "collective"
     hardware: Fabric
     collective: str
+    root: tuple[int, int]
     wavelet_hops: int
     host_seconds: float = field(compare=False)
     runs: tuple[CollectiveCase, ...]
@@ -101,7 +115,7 @@ class Message:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MessagesResult(Simulated, Result):
+class MessagesResult(Simulated, Experiment):
     experiment: str = "messages"
     hardware: Fabric
     wavelets: int

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from waferscale.api.options import Options
-from waferscale.api.records import Result
+from waferscale.api.records import Viewable
 from waferscale.api.setup import ModelArgument, read_context, read_kv_dtype, read_model
 from waferscale.models import sizes
 from waferscale.models.quantization.formats import FORMATS
 
 
 @dataclass(frozen=True)
-class Inspection(Result):
+class Inspection(Viewable):
+    _VIEW = "sizes"
+
     model: str
     family: str
     layers: int

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from waferscale.api.records import Result
+from waferscale.api.records import Viewable
 from waferscale.models.catalog import CATALOG, TOY
 from waferscale.models.load import load_model
 from waferscale.planner.gpu import gpu_names, load_gpu
@@ -28,7 +28,9 @@ class BuiltinHardware:
 
 
 @dataclass(frozen=True)
-class Builtins(Result):
+class Builtins(Viewable):
+    _VIEW = "sizes"
+
     models: tuple[BuiltinModel, ...]
     hardware: tuple[BuiltinHardware, ...]
 

@@ -20,7 +20,7 @@ class Result:
         return {"schema": SCHEMA, **plain(self)}
 
 
-def _report(module: str) -> Any:
+def view(module: str) -> Any:
     """Import a view. This is the one seam through which results call upwards, so that they can show themselves."""
     return import_module(f"waferscale.report.{module}")
 
@@ -32,17 +32,20 @@ class Viewable(Result):
     """The module whose `render` draws it in a terminal."""
 
     def _render(self, **how: Any) -> Any:
-        return _report(self._VIEW).render(self, **how)
+        return view(self._VIEW).render(self, **how)
 
     def __str__(self) -> str:
-        return str(_report("text").as_text(self._render()))
+        return str(view("text").as_text(self._render()))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one self-contained page."""
-        _report("html").write_html(self, path)
+        view("html").write_html(self, path)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        return str(_report("html").notebook_html(self))
+        return str(view("html").notebook_html(self))
 
 
 class OnMesh(Viewable):
@@ -50,11 +53,11 @@ class OnMesh(Viewable):
 
     def save_image(self, path: str | os.PathLike[str], colour: str = "stage") -> None:
         """Write the mesh as a .png or .svg, coloured by `stage`, `sram`, `busy` or `links`."""
-        _report("image").write_image(self, path, colour)
+        view("image").write_image(self, path, colour)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the timeline for Perfetto."""
-        _report("trace").write_trace(self, path)
+        view("trace").write_trace(self, path)
 
 
 class DoesNotFit(WaferscaleError):

@@ -174,7 +174,9 @@ class Allocation:
 
 
 @dataclass(frozen=True)
-class CoreMap:
+class CoreMap(Viewable):
+    _VIEW = "core"
+
     wafer: int
     x: int
     y: int

@@ -12,7 +12,7 @@ from typing import Any
 
 from waferscale.api.deployments import load_device, options_by_hardware, read_deployment
 from waferscale.api.options import Options, file_name, options_of
-from waferscale.api.records import Result
+from waferscale.api.records import Viewable
 from waferscale.api.setup import ModelArgument, read_model
 from waferscale.common.errors import InputError
 from waferscale.common.files import check_writable
@@ -37,7 +37,9 @@ _MOST_JOBS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepResult(Result):
+class SweepResult(Viewable):
+    _VIEW = "sweep"
+
     columns: tuple[str, ...]
     rows: tuple[Row, ...] = field(repr=False)
     """The rows are in the grid's order, with the last axis changing fastest."""

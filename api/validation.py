@@ -6,7 +6,7 @@ from functools import partial
 from statistics import mean
 
 from waferscale.api.mapping import map_model
-from waferscale.api.records import Result
+from waferscale.api.records import Viewable
 from waferscale.common.files import PathLike
 from waferscale.common.names import choose
 from waferscale.common.progress import Progress, quietly
@@ -52,7 +52,9 @@ class Suite:
 
 
 @dataclass(frozen=True)
-class Validation(Result):
+class Validation(Viewable):
+    _VIEW = "validation"
+
     suites: tuple[Suite, ...]
     constants: dict[str, float]
     """The wafer model's fitted constants."""

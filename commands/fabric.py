@@ -7,7 +7,7 @@ import click
 
 from waferscale.api.options.fabric import EXPERIMENTS, SHARED
 from waferscale.commands import options
-from waferscale.commands.output import Status, print_json, print_view
+from waferscale.commands.output import Status, check_image, print_json, print_view
 from waferscale.common.errors import InputError
 from waferscale.common.flags import flag
 
@@ -17,6 +17,7 @@ Examples:
   waferscale fabric --pattern uniform --sweep
   waferscale fabric --routing mixed --rate 0.5
   waferscale fabric --collective reduce --wavelets 1 --wavelets 4096
+  waferscale fabric --collective reduce --algorithm chain --root end --image chain.png
   waferscale fabric --collective allreduce --algorithm two-phase --mesh wafer
   waferscale fabric --send 0,0:7,0 --send 1,0:7,3 --wavelets 100
 """
@@ -26,11 +27,14 @@ _EXPERIMENTS = {experiment: {row.name for row in rows} for experiment, rows in E
 
 @click.command("fabric", epilog=_EXAMPLES, short_help="Simulate the mesh wavelet by wavelet.")
 @options.table("fabric")
+@click.option("--image", metavar="FILE", help="Write the links' loads as a .png or .svg.")
 @options.as_json
-def command(as_json: bool, **typed: Any) -> None:
+def command(as_json: bool, image: str | None, **typed: Any) -> None:
     """Simulate the mesh wavelet by wavelet: random traffic, a collective, or messages of your own."""
     given = {name: value for name, value in typed.items() if value not in (None, False, ())}
     experiment = _experiment(given.keys() - {row.name for row in SHARED})
+    if image is not None:
+        check_image(image)
 
     from waferscale.api import fabric
     from waferscale.api.fabric_results import CollectiveResult, MessagesResult, PatternResult
@@ -47,6 +51,8 @@ def command(as_json: bool, **typed: Any) -> None:
         else:
             rates = re.findall(r"[^,;\s]+", given.pop("rates")) if "rates" in given else given.pop("rate", None)
             result = fabric.simulate_pattern(rates=rates, **given)
+    if image is not None:
+        result.save_image(image)
     if as_json or "links" in given:
         print_json(result.to_json())
     else:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from waferscale.commands.output import show, warn
-from waferscale.common.errors import InputError
+from waferscale.commands.output import check_image, show, warn
 from waferscale.common.files import check_writable
 from waferscale.common.names import choose
 
@@ -27,8 +25,8 @@ def deliver(work: Callable[..., MapResult], given: dict[str, Any]) -> None:
     files = {key: path for key in _FILES if (path := given.pop(key)) is not None}
     for path in files.values():
         check_writable(path)
-    if Path(files.get("image", "mesh.png")).suffix.lower() not in (".png", ".svg"):
-        raise InputError("--image writes a .png or an .svg, and goes by the file's ending.")
+    if "image" in files:
+        check_image(files["image"])
 
     result: MapResult | FitFailure
     try:

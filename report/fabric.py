@@ -93,9 +93,10 @@ def _deadlock(load: OfferedRate) -> Text:
 
 
 def _collective(result: CollectiveResult) -> RenderableType:
-    headers = (">Wavelets", "Algorithm", ">Analytic", ">Simulated", ">Wavelet-hops", ">Busiest link", ">Colors")
+    headers = (">Wavelets", "Algorithm", ">Analytic", ">Simulated", ">Wavelet-hops", ">Busiest link", ">Colors", "")
     made = table(headers, ruled=True)
     for run in result.runs:
+        fastest = run is result.fastest(run.wavelets)
         made.add_row(
             f"{run.wavelets:,}",
             run.algorithm or "multicast",
@@ -104,12 +105,19 @@ def _collective(result: CollectiveResult) -> RenderableType:
             f"{run.wavelet_hops:,}",
             f"{run._links.most:,}",
             f"{run.colors:,}*" if run.colors > result.hardware.colors else f"{run.colors:,}",
-            style="bold" if run is result.fastest(run.wavelets) else None,
+            "<" if fastest else "",
+            style="bold" if fastest else None,
         )
-    notes = "Times are in cycles, without fitted overheads; the fastest for each length is in bold."
+    notes = "Times are in cycles, without fitted overheads; < marks the fastest for each length."
+    if published := [f"{run.published_cycles:,}" for run in result.runs if run.published_cycles]:
+        notes += (
+            f"\nQuoted: for the chain, B + (2 T_R + 2)(P - 1) of Luczynski et al. gives {'; '.join(published)}. "
+            "The cycles here run from the first wavelet's leaving to the last one's arrival, which is one fewer."
+        )
     if any(run.colors > result.hardware.colors for run in result.runs):
         notes += f"\n* More colors than the {result.hardware.colors} that a router has."
-    return Group(_title(result.collective, result.hardware), BLANK, made, BLANK, Text(notes))
+    title = _title(f"{result.collective}, rooted at {_xy(*result.root)},", result.hardware)
+    return Group(title, BLANK, made, BLANK, Text(notes))
 
 
 def _messages(result: MessagesResult) -> RenderableType:

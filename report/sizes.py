@@ -12,6 +12,12 @@ if TYPE_CHECKING:
     from waferscale.api.listing import Builtins
 
 
+def render(result: Inspection | Builtins) -> str:
+    from waferscale.api.inspection import Inspection
+
+    return render_inspection(result) if isinstance(result, Inspection) else render_builtins(result)
+
+
 def render_inspection(result: Inspection) -> str:
     def size(size_bytes: int) -> str:
         return f"{size_bytes:,} B = {format_bytes(size_bytes, binary=False)} = {format_bytes(size_bytes)}"

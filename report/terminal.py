@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from waferscale.api.results import CoreMap, FitFailure, MapOutcome, MapResult, RunResult, StageSummary, StepSummary
+from waferscale.api.results import FitFailure, MapOutcome, MapResult, RunResult, StageSummary, StepSummary
 from waferscale.api.summaries import CAUSES
 from waferscale.common.format import counted, format_count, format_seconds, plain_text
 from waferscale.report.picture import badge, picture
@@ -41,7 +41,7 @@ def _mapped(result: MapResult) -> Iterator[RenderableType]:
     parts: list[Row] = [("SRAM", _sram(result)), ("Traffic", _traffic(result)), ("Timing", _timing(result))]
     yield rows([*parts, *(_run(result) if isinstance(result, RunResult) else ())])
     if result.core:
-        yield from (BLANK, _core(result.core))
+        yield from (BLANK, result.core._render())
     if result.program:
         yield from (BLANK, _program(result.program))
     if result._replay:
@@ -165,16 +165,6 @@ def _run(result: RunResult) -> Iterator[Row]:
     for index, each in enumerate(result.sequences[1:], 2):
         text = " ".join(map(str, each.token_ids)) if each.text is None else (each.prompt or "") + each.text
         yield f"Text {index}", [text]
-
-
-def _core(core: CoreMap) -> RenderableType:
-    title = f"Core {core.x},{core.y} of wafer {core.wafer}"
-    if core.stage is None:
-        return Text(f"{title} belongs to no stage: all its {core.free_bytes:,} B are free.")
-    headers = (">Address", ">Bytes", "Use", "Type", "Name", "Holds")
-    body = ((f"{a.address:,}", f"{a.bytes:,}", a.use, a.dtype, a.name, a.holds) for a in core.allocations)
-    heading = line(f"{title}, in stage {core.stage}: {core.free_bytes:,} B free", "bold")
-    return Group(heading, table(headers, body, caption="Buffers that take turns share addresses"))
 
 
 def _program(steps: Sequence[StepSummary]) -> RenderableType:

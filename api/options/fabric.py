@@ -20,6 +20,7 @@ EXPERIMENTS = {
     "a collective": (
         _fabric("collective", "NAME", "reduce, multicast or allreduce, over the whole mesh."),
         _fabric("algorithm", "NAME", "chain, tree, two-phase or star; repeatable. Default: all.", multiple=True),
+        _fabric("root", "X,Y|end", "Where a reduction ends and a multicast starts; end is 0,0. Default: the middle."),
         _WAVELETS,
     ),
     "messages": (

@@ -105,3 +105,37 @@ def test_the_terminal_report_names_what_happened(line, words):
 def test_bad_input_names_the_cause(line, words):
     with pytest.raises(InputError, match=words):
         say(line)
+
+
+@pytest.mark.parametrize(("cores", "root", "ramp"), [(2, "end", 2), (64, "END", 2), (33, "32,0", 5)])
+def test_a_chain_to_the_end_of_a_line_follows_the_published_formula(cores, root, ramp):
+    line = f"--collective reduce --algorithm chain --mesh {cores}x1 --root {root} --ramp-cycles {ramp}"
+    for run in ask(f"{line} --wavelets 1 --wavelets 500")["runs"]:
+        published = run["wavelets"] + (2 * ramp + 2) * (cores - 1)
+        assert run["simulated_cycles"] + 1 == run["analytic_cycles"] + 1 == run["published_cycles"] == published
+    assert "Luczynski" in say(line)
+    assert "Luczynski" not in say("--collective reduce")
+
+
+def test_any_core_can_be_the_root():
+    result = simulate_collective("allreduce", wavelets=[1, 40], mesh="9x6", root=(7, 0))
+    assert result.root == (7, 0)
+    assert all(run.simulated_cycles == run.analytic_cycles for run in result.runs)
+    for root, words in (("9,0", "off the 9x6 mesh"), ("ned", "--root"), ("3", "not a core")):
+        with pytest.raises(InputError, match=words):
+            simulate_collective(mesh="9x6", root=root)
+
+
+@pytest.mark.parametrize(
+    ("line", "title"),
+    [
+        ("--mesh 4x4 --cycles 100", "Uniform traffic"),
+        ("--collective reduce --algorithm tree --mesh 8x2", "Tree reduce of 16 wavelets"),
+        ("--send 1,1:1,1", "1 message of 16 wavelets"),
+    ],
+)
+def test_every_experiment_has_an_image(line, title, tmp_path):
+    assert "Simulated" in say(f"{line} --image {tmp_path}/links.svg")
+    assert title in (tmp_path / "links.svg").read_text(encoding="utf-8")
+    with pytest.raises(InputError, match=r"\.png or an \.svg"):
+        say(f"{line} --image {tmp_path}/links.jpg")
