@@ -18,7 +18,7 @@ from waferscale.common.names import choose, find, suggest
 from waferscale.common.units import parse_count, parse_number
 from waferscale.models.spec import ModelSpec
 from waferscale.planner.deployment import GPU, WAFER, Deployment, Speculation
-from waferscale.planner.gpu import Gpu, gpu_names, is_gpu, load_gpu, override_gpu
+from waferscale.planner.gpu import ENGINES, Gpu, Parallelism, gpu_names, is_gpu, load_gpu, override_gpu
 from waferscale.planner.on_gpus import OnGpus
 from waferscale.planner.platform import Platform, Workload
 from waferscale.planner.pricing import price_device, pricing_warnings
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from waferscale.mapper.problem import MappingProblem
 
 _DEFAULT_LEN = 1024
+_DEGREES = ("tensor_parallel", "attention_dp", "expert_parallel")
 
 
 def command_words(deployment: Deployment, **changes: Any) -> tuple[str, ...]:
@@ -107,7 +108,7 @@ def read_deployment(argument: ModelArgument, given: Mapping[str, Any]) -> Deploy
         [*pricing_warnings(device, options), *(hardware_warnings(problem.hardware) if problem else ())],
     )
     if "draft" in options:
-        plain = {key: value for key, value in options.items() if key not in ("set", "tensor_parallel")}
+        plain = {key: value for key, value in options.items() if key not in ("set", *_DEGREES)}
         draft, small, _ = _platform(options["draft"], Options("plan", plain), gpu)
         speculation = _speculation(small, options)
         platform = Speculating(platform, draft, speculation.draft_len, speculation.acceptance)
@@ -141,7 +142,8 @@ def _platform(
 ) -> tuple[Platform, ModelSpec, "MappingProblem | None"]:
     if gpu:
         spec = read_model(argument, options).spec
-        return OnGpus(spec, gpu, read_kv_dtype(spec, options), options.value("tensor_parallel")), spec, None
+        fixed = Parallelism(**{key: options.value(key) for key in _DEGREES})
+        return OnGpus(spec, gpu, read_kv_dtype(spec, options), fixed, options.choice("engine", ENGINES)), spec, None
     # These bring in NumPy, which an answer about GPUs does without.
     from waferscale.api.summaries import CAUSES
     from waferscale.planner.on_wafers import OnWafers

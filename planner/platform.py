@@ -68,6 +68,8 @@ class ServingEstimate:
     formulas: tuple[Formula, ...]
     """These formulas lead to the inputs of `speed`."""
     notes: tuple[str, ...] = ()
+    projection: tuple[str, ...] = ()
+    """These traits set the timing apart from what has been measured. With none, measurements cover it."""
     verify_s: Callable[[int], float] = field(repr=False, compare=False)
     """The time of a step that scores this many tokens for each user."""
     room: Callable[[int], Capacity] | None = field(default=None, repr=False, compare=False)

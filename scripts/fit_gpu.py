@@ -1,19 +1,21 @@
-"""Fit the GPU model's six constants to measured serving runs, report the errors, and rewrite the presets.
+"""Fit the GPU model's constants to measured runs, report the errors, and rewrite the preset that holds them.
 
-    python scripts/fit_gpu.py serving.csv --source "where the runs come from" [--configs FOLDER] [--static static.csv]
+    python scripts/fit_gpu.py RUNS.csv... [--configs FOLDER] [--source "where the runs come from"]
 
-Both files have the columns config, gpu, devices, prompt_len, output_len and batch, and may have dtype, kv_dtype (by
-default fp8 with fp8 weights) and engine. Serving runs add ms_per_token. Static batches add total_seconds, and are only
-reported. A config is a file in FOLDER, less its .json, or any model name. Without --source nothing is written.
+A file has the columns config (or model), gpu, prompt_len and output_len, and one of three measurements: ms_per_token of
+a server, total_seconds of a static batch, or output_tokens_per_s_per_gpu with as many users as fit. The first two need
+batch. The layout is devices, with expert_parallel and attention_dp if they were used, or else layout: TP4 or DEP8.
+Optional columns are engine, dtype (or precision) and kv_dtype. A config is a file in FOLDER, less its .json, or any
+model name. Without --source nothing is written.
 """
 
 import csv
 import io
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import click
@@ -22,150 +24,231 @@ from numpy.typing import NDArray
 
 from waferscale.common.errors import InputError
 from waferscale.common.files import read_text, write_atomic
-from waferscale.common.format import plain_text
+from waferscale.common.format import excerpt, plain_text
 from waferscale.common.units import parse_count, parse_number
 from waferscale.models.load import load_model
-from waferscale.planner.gpu import Gpu, GpuPlan, batch_seconds, load_gpu, plan_gpu
-from waferscale.planner.gpu.device import PRESETS
+from waferscale.models.spec import ModelSpec
+from waferscale.planner.gpu import ENGINES, Gpu, GpuPlan, Parallelism, load_gpu
+from waferscale.planner.gpu.device import CONSTANTS_PRESET
+from waferscale.planner.on_gpus import OnGpus
+from waferscale.planner.platform import Workload
 
 Vector = NDArray[np.float64]
 
-# Time is linear in the unknowns: each efficiency's reciprocal, then each overhead in microseconds.
-EFFICIENCIES = ("memory_efficiency", "compute_efficiency", "link_efficiency")
-OVERHEADS = ("step_overhead", "sequence_overhead", "allreduce_latency")
-LEAST = np.array([1.0] * len(EFFICIENCIES) + [0.0] * len(OVERHEADS))
+FRACTIONS = (
+    "memory_efficiency",
+    "widening_efficiency",
+    "compute_efficiency",
+    "expert_efficiency",
+    "link_efficiency",
+    "all_to_all_efficiency",
+    "routing_exponent",
+)
+OVERHEADS = ("kernel_overhead", "prefill_overhead", "sequence_overhead", "allreduce_latency")
+KEYS = (*FRACTIONS, *OVERHEADS, *(f"{engine}_factor" for engine in ENGINES))
+FIELDS = tuple(f"{key}_s" if key in OVERHEADS else key for key in KEYS)
+# The unknowns are the constants' logarithms. They start from round guesses, so that no earlier fit leaks into this one.
+START = np.log([0.7] * len(FRACTIONS) + [5e-6] * len(OVERHEADS) + [1.0] * len(ENGINES))
+MOST = np.array([0.0 if key in FRACTIONS else np.inf for key in KEYS])
 # Errors below this count as squares and larger ones as they are, so that a stray run cannot drag the fit.
-SMALL_ERROR = 0.03
+SMALL_ERROR = 0.05
+DAMPING, LONGEST_STEP, NUDGE = 0.01, 0.7, 1e-4
+
+TPOT, STATIC, FULL_LOAD = "ms_per_token", "total_seconds", "output_tokens_per_s_per_gpu"
+PREDICTIONS: dict[str, Callable[[GpuPlan], float]] = {
+    TPOT: lambda plan: plan.speed.ms_per_token,
+    STATIC: GpuPlan.batch_seconds,
+    FULL_LOAD: lambda plan: plan.speed.total_tokens_per_s / plan.devices,
+}
+ENGINE_NAMES = {"tensorrt-llm": "trtllm"} | {engine: engine for engine in ENGINES}
 
 
 @dataclass(frozen=True)
 class Run:
-    group: str
-    engine: str
-    offset: float
-    slopes: Vector
-    """Predicted over measured time is `offset + slopes @ unknowns`. Both are 0 if the run is modelled not to fit."""
+    file: str
+    model: str
+    plan: GpuPlan
+    column: str
+    measured: float
 
-    def error(self, unknowns: Vector) -> float:
-        return float(self.offset + self.slopes @ unknowns - 1)
+    @property
+    def sparse(self) -> bool:
+        return any(shard.routing for shard, _ in self.plan.timer.split.shards)
 
+    @property
+    def group(self) -> str:
+        return f"{self.file}, {'MoE' if self.sparse else 'dense'}"
 
-def with_unknowns(gpu: Gpu, unknowns: Vector) -> Gpu:
-    pairs = zip(EFFICIENCIES + OVERHEADS, unknowns.tolist(), strict=True)
-    return replace(gpu, **dict((key, 1 / x) if key in EFFICIENCIES else (f"{key}_s", x * 1e-6) for key, x in pairs))
+    @property
+    def weight(self) -> float:
+        """Dense serving runs are half as many as MoE ones. The other kinds leave more of their set-up unstated."""
+        if self.column != TPOT:
+            return 0.5
+        return 1 if self.sparse else 2
 
-
-def read_runs(path: Path, column: str, configs: Path | None, renamed: dict[str, str]) -> list[Run]:
-    rows = csv.DictReader(io.StringIO(read_text(path)), restval="")
-    columns = ("config", "gpu", "devices", "prompt_len", "output_len", "batch", column)
-    if missing := [name for name in columns if name not in (rows.fieldnames or ())]:
-        raise InputError(f"{path}: missing columns {', '.join(missing)}.")
-    model, device, runs = cache(load_model), cache(load_gpu), []
-    for row in rows:
-        where = f"{path}, line {rows.line_num}"
-        config = configs / f"{row['config']}.json" if configs else None
-        dtype = row.get("dtype") or None
-        plan = partial(
-            plan_gpu,
-            model(config if config and config.exists() else row["config"], dtype=dtype).spec,
-            kv_dtype=row.get("kv_dtype") or ("fp8" if dtype == "fp8" else None),
-            users=parse_count(row["batch"], f"{where}: batch"),
-            **{key: parse_count(row[key], f"{where}: {key}") for key in ("devices", "prompt_len", "output_len")},
-        )
-        gpu = device(renamed.get(row["gpu"], row["gpu"]))
-        measured = parse_number(row[column], f"{where}: {column}", least=1e-9)
-        base, *raised = (
-            _predict(plan(with_unknowns(gpu, unknowns)), column) / measured
-            for unknowns in (LEAST, *(LEAST + np.eye(len(LEAST))))
-        )
-        slopes = np.array(raised) - base
-        runs.append(Run(f"{row['config']} on {gpu.name}", row.get("engine", ""), base - slopes @ LEAST, slopes))
-    return runs
+    def without_engine(self) -> "Run":
+        return replace(self, plan=replace(self.plan, timer=replace(self.plan.timer, engine=None)))
 
 
-def _predict(plan: GpuPlan, column: str) -> float:
-    if plan.speed is None:
-        return 0.0
-    return plan.speed.ms_per_token if column == "ms_per_token" else batch_seconds(plan)
+class Reader:
+    """Reads rows into plans. `renamed` gives the model or GPU to use for a name in the files."""
+
+    def __init__(self, configs: Path | None, renamed: Mapping[str, str], engine: str) -> None:
+        self.configs, self.renamed, self.engine = configs, renamed, engine
+        self.spec, self.platform = cache(self._spec), cache(self._platform)
+
+    def runs(self, path: Path) -> list[Run]:
+        rows = csv.DictReader(io.StringIO(read_text(path)), restval="")
+        column = next((name for name in PREDICTIONS if name in (rows.fieldnames or ())), None)
+        if column is None:
+            raise InputError(f"{path}: missing columns. It needs one of {', '.join(PREDICTIONS)}.")
+        runs = [self._run(row, path.name, column, f"{path}, line {rows.line_num}") for row in rows]
+        kept = [run for run in runs if run.plan.fits]
+        click.echo(f"{path.name}: {len(runs)} runs, less {len(runs) - len(kept)} that are modelled not to fit")
+        return kept
+
+    def _run(self, row: dict[str, str], file: str, column: str, where: str) -> Run:
+        def count(key: str, default: str = "") -> int:
+            return parse_count(row.get(key) or default, f"{where}: {key}")
+
+        if "layout" in row:
+            if not (layout := re.fullmatch(r"(TP|DEP)(\d+)", row["layout"])):
+                raise InputError(f"{where}: the layout {excerpt(row['layout'])} is not like TP4 or DEP8.")
+            spread = layout[2] if layout[1] == "DEP" else "1"
+            row = row | {"devices": layout[2], "attention_dp": spread, "expert_parallel": spread}
+        names = row.get("config") or row.get("model", ""), row.get("gpu", "")
+        model, gpu = (self.renamed.get(name, name) for name in names)
+        devices, groups = count("devices"), count("attention_dp", "1")
+        fixed = Parallelism(max(1, devices // groups), groups, count("expert_parallel", "1"))
+        engine = ENGINE_NAMES.get(row.get("engine", self.engine).lower().partition(" ")[0])
+        platform = self.platform(model, row.get("dtype"), row.get("precision"), row.get("kv_dtype"), gpu, fixed, engine)
+        prompt, output = count("prompt_len"), count("output_len")
+        workload = Workload(1 if column == FULL_LOAD else count("batch"), prompt, output, prompt + output)
+        plan = platform.plan(workload, devices)
+        if column == FULL_LOAD:
+            plan = replace(plan, workload=replace(workload, users=max(1, plan.most_users)))
+        return Run(file, model, plan, column, parse_number(row[column], f"{where}: {column}", least=1e-9))
+
+    def _platform(
+        self, model: str, dtype: str, precision: str, kv_dtype: str, gpu: str, fixed: Parallelism, engine: str | None
+    ) -> OnGpus:
+        """A `precision` leaves weights alone that are published in 4 bits. Quantised models get an fp8 KV cache."""
+        spec = self.spec(model, dtype or None)
+        if precision and all(op.matrix_format.bits > 4 for op in spec.ops):
+            spec = self.spec(model, "nvfp4" if precision == "fp4" else precision)
+        quantised = any(op.matrix_format.bits < 16 for op in spec.ops)
+        return OnGpus(spec, load_gpu(gpu), kv_dtype or ("fp8" if quantised else spec.kv_dtype), fixed, engine)
+
+    def _spec(self, model: str, dtype: str | None) -> ModelSpec:
+        config = self.configs / f"{model}.json" if self.configs else None
+        return load_model(config if config and config.exists() else model, dtype=dtype).spec
 
 
-def fit(runs: Sequence[Run]) -> Vector:
-    """Reweighted least squares on the relative error. No efficiency passes 1 and no overhead is negative."""
-    slopes, wanted = np.array([run.slopes for run in runs]), np.array([-run.error(LEAST) for run in runs])
-    free = np.ones(len(LEAST), dtype=bool)
-    while True:
-        excess, weights = np.zeros(len(LEAST)), np.ones(len(runs))
-        for _ in range(50):
-            excess[free] = np.linalg.lstsq(slopes[:, free] * weights[:, None], wanted * weights)[0]
-            weights = np.maximum(np.abs(slopes @ excess - wanted), SMALL_ERROR) ** -0.5
-        if excess.min() >= 0:
-            return LEAST + excess
-        free[excess.argmin()] = False
+def log_errors(runs: Sequence[Run], unknowns: Vector) -> Vector:
+    """Give the logarithm of modelled over measured for each run, by the product's own model."""
+    constants = dict(zip(FIELDS, np.exp(unknowns).tolist(), strict=True))
+    gpus: dict[str, Gpu] = {}
+    ratios = []
+    for run in runs:
+        timer = run.plan.timer
+        if timer.gpu.name not in gpus:
+            gpus[timer.gpu.name] = replace(timer.gpu, **constants)
+        plan = replace(run.plan, timer=replace(timer, gpu=gpus[timer.gpu.name]))
+        ratios.append(PREDICTIONS[run.column](plan) / run.measured)
+    return np.log(ratios)
 
 
-def settings(unknowns: Vector) -> dict[str, str]:
-    """The constants as a GPU file spells them."""
-    pairs = zip(EFFICIENCIES + OVERHEADS, unknowns, strict=True)
-    return {key: f"{1 / x:.3f}" if key in EFFICIENCIES else f'"{x:.4g} us"' for key, x in pairs}
+class Fit:
+    """Gauss-Newton with reweighted least squares, over each run with its engine's factor and without it."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self.runs = [*runs, *(run.without_engine() for run in runs)]
+        self.weights = np.array([run.weight for run in self.runs])
+        self.unknowns = START
+        for _ in range(4):
+            errors = log_errors(self.runs, self.unknowns)
+            nudged = [log_errors(self.runs, self.unknowns + step) for step in NUDGE * np.eye(len(KEYS))]
+            self.slopes = (np.array(nudged) - errors).T / NUDGE
+            self.unknowns = self.refined(self.weights)
+
+    @property
+    def informed(self) -> NDArray[np.bool_]:
+        """Tell for each constant whether any run depends on it."""
+        return np.asarray(abs(self.slopes).max(axis=0) > 1e-6)
+
+    def without(self, left_out: Callable[[Run], bool]) -> Vector:
+        return self.refined(self.weights * [not left_out(run) for run in self.runs])
+
+    def refined(self, weights: Vector) -> Vector:
+        """Take two steps with the slopes that are at hand, which change little."""
+        unknowns = self.unknowns
+        for _ in range(2):
+            errors, step = log_errors(self.runs, unknowns), np.zeros(len(KEYS))
+            for _ in range(30):
+                weighted = self.slopes.T * weights / np.maximum(abs(errors + self.slopes @ step), SMALL_ERROR)
+                step = np.linalg.solve(weighted @ self.slopes + DAMPING * np.eye(len(KEYS)), -weighted @ errors)
+            unknowns = np.minimum(unknowns + step.clip(-LONGEST_STEP, LONGEST_STEP), MOST)
+        return unknowns
 
 
-def rewrite(text: str, unknowns: Vector, source: str) -> str:
-    """A preset with its constants and their sources replaced. One that inherits them stays as it is."""
-    lines = settings(unknowns)
-    lines |= {f"{key}.fitted": json.dumps(f"To {source}", ensure_ascii=False) for key in lines}
+def settings(fit: Fit) -> dict[str, str]:
+    """Spell the constants that the runs inform as a GPU file does."""
+    found = zip(KEYS, np.exp(fit.unknowns), fit.informed, strict=True)
+    return {key: f'"{x * 1e6:.3g} us"' if key in OVERHEADS else f"{x:.3g}" for key, x, informed in found if informed}
+
+
+def rewrite(text: str, constants: dict[str, str], source: str) -> str:
+    lines = constants | {f"{key}.fitted": json.dumps(f"To {source}", ensure_ascii=False) for key in constants}
     return re.sub(r"(?m)^(\S+) = .*$", lambda old: f"{old[1]} = {lines[old[1]]}" if old[1] in lines else old[0], text)
 
 
-def report(title: str, runs: Sequence[Run], error: Callable[[Run], float], group: Callable[[Run], str]) -> None:
-    click.echo(f"\n{title:<46}{'runs':>6}{'median':>8}{'mean':>8}{'bias':>8}")
-    groups = {name: [run for run in runs if group(run) == name] for name in sorted(set(map(group, runs)))}
-    for name, members in (groups | {"all": list(runs)}).items():
-        errors = np.array([error(run) for run in members])
-        figures = f"{np.median(abs(errors)):8.1%}{abs(errors).mean():8.1%}{np.median(errors):+8.1%}"
-        click.echo(f"  {plain_text(name):<44}{len(members):6}{figures}")
-
-
-def _fitting(runs: list[Run], name: Path) -> list[Run]:
-    kept = [run for run in runs if run.slopes.any()]
-    click.echo(f"{name.name}: {len(runs)} runs, less {len(runs) - len(kept)} that are modelled not to fit in memory")
-    if not kept:
-        raise InputError(f"{name} has no run that can be used.")
-    return kept
+def report(title: str, runs: Sequence[Run], constants: Callable[[Run], Vector], by_model: bool = False) -> None:
+    """Print the errors with each run's engine given, and with none."""
+    click.echo(f"\n{title:<52}{'runs':>5}{'median':>8}{'mean':>8}{'bias':>8}   with no engine")
+    groups: dict[str, list[Vector]] = {}
+    for run in runs:
+        errors = np.expm1(log_errors([run, run.without_engine()], constants(run)))
+        for name in (run.group, f"{run.group}: {run.model}") if by_model else (run.group,):
+            groups.setdefault(name, []).append(errors)
+    for name, rows in sorted(groups.items()):
+        figures = (f"{np.median(abs(e)):8.1%}{abs(e).mean():8.1%}{np.median(e):+8.1%}" for e in np.transpose(rows))
+        click.echo(f"{plain_text(name):<52}{len(rows):5}{''.join(figures)}")
 
 
 @click.command(help=__doc__)
-@click.argument("serving", type=Path)
+@click.argument("files", type=Path, nargs=-1, required=True)
 @click.option("--configs", type=Path, help="A folder of <config>.json files.")
-@click.option("--static", type=Path, help="Static batches to report on.")
-@click.option("--static-gpu", nargs=2, multiple=True, metavar="NAME GPU", help="Read NAME in --static as this GPU.")
-@click.option("--source", help="Rewrite the presets, citing this.")
-@click.option("--presets", type=Path, default=PRESETS, help="The folder of GPU files to rewrite.")
+@click.option("--rename", nargs=2, multiple=True, metavar="NAME OTHER", help="Read a model's or GPU's NAME as OTHER.")
+@click.option("--engine", type=click.Choice(ENGINES), help="The engine of the files that have no such column.")
+@click.option("--source", help="Rewrite the preset, citing this.")
+@click.option("--preset", type=Path, default=CONSTANTS_PRESET, help="The GPU file to rewrite.")
 def main(
-    serving: Path,
+    files: tuple[Path, ...],
     configs: Path | None,
-    static: Path | None,
-    static_gpu: tuple[tuple[str, str], ...],
+    rename: tuple[tuple[str, str], ...],
+    engine: str | None,
     source: str | None,
-    presets: Path,
+    preset: Path,
 ) -> None:
     try:
-        runs = _fitting(read_runs(serving, "ms_per_token", configs, {}), serving)
-        if np.linalg.matrix_rank([run.slopes for run in runs], tol=1e-9) < len(LEAST):
-            raise InputError(f"{serving}: these runs cannot fix every constant. Vary devices, batch and lengths.")
-        batches = _fitting(read_runs(static, "total_seconds", configs, dict(static_gpu)), static) if static else []
-        unknowns = fit(runs)
-        click.echo("\n" + "\n".join(f"{key} = {value}" for key, value in settings(unknowns).items()))
-        report("Fitted on all", runs, lambda run: run.error(unknowns), lambda run: run.group)
-        if len(groups := {run.group for run in runs}) > 1:
-            blind = {name: fit([run for run in runs if run.group != name]) for name in groups}
-            report(
-                "Each group left out of the fit", runs, lambda run: run.error(blind[run.group]), lambda run: run.group
+        reader = Reader(configs, dict(rename), engine or "")
+        if not (runs := [run for path in files for run in reader.runs(path)]):
+            raise InputError("There is no run that can be used.")
+        fit = Fit(runs)
+        if np.linalg.matrix_rank(fit.slopes, tol=1e-3) < fit.informed.sum():
+            raise InputError(
+                "These runs cannot fix the constants that they depend on. Vary devices, batch and lengths."
             )
-        if batches:
-            report("Static batches", batches, lambda run: run.error(unknowns), lambda run: f"{run.group}, {run.engine}")
+        click.echo("\n" + "\n".join(f"{key} = {value}" for key, value in settings(fit).items()))
+        report("Fitted on all", runs, lambda run: fit.unknowns)
+        if len({run.model for run in runs}) > 1:
+            no_model = cache(lambda model: fit.without(lambda run: run.model == model))
+            report("Each model left out of the fit", runs, lambda run: no_model(run.model), by_model=True)
+        if len({run.file for run in runs}) > 1:
+            no_file = cache(lambda file: fit.without(lambda run: run.file == file))
+            report("Each file left out of the fit", runs, lambda run: no_file(run.file))
         if source:
-            for path in presets.glob("*.toml"):
-                write_atomic(path, rewrite(read_text(path), unknowns, source))
+            write_atomic(preset, rewrite(read_text(preset), settings(fit), source))
     except InputError as error:
         raise click.UsageError(str(error)) from None
 

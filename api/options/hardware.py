@@ -29,13 +29,18 @@ def _figures(given: Any, flag: str) -> dict[str, Any]:
 
 ROWS = (
     _mapped("hw", "NAME|FILE", "wse3, wse2, cs4, teach, or a TOML file.", default="wse3"),
-    _planned("hw", "NAME|FILE", "wse3, wse2, a100, h100, h200, b200, or a TOML file.", default="wse3"),
+    _planned("hw", "NAME|FILE", "wse3, wse2, a100, h100, h200, b200, b300, gb200, or a TOML file.", default="wse3"),
     _compared("hw", "NAME|FILE", "Repeatable, or a list. Default: wse3 and h100.", multiple=True),
     _mapped("wafers", "N|auto", "Wafers available; auto is the fewest that fit.", _WAFERS, 1),
     _planned("devices", "N|auto", "Devices in one replica. Default: the fewest that fit.", _DEVICES, alias="wafers"),
     _compared("wafers", "N", "Fix the number of wafers. Default: the fewest for each batch."),
     _compared("devices", "N", "Fix the number of GPUs. Default: several are tried."),
-    _gpu("tensor_parallel", "N", "GPUs that share each layer. Default: the most in a node.", _DEVICES),
+    _gpu(
+        "tensor_parallel", "N", "GPUs over which attention and dense layers are sharded. Default: the best.", _DEVICES
+    ),
+    _gpu("expert_parallel", "N", "GPUs over which whole experts are spread. Default: the best.", _DEVICES),
+    _gpu("attention_dp", "N", "Groups of GPUs that each attend for their own users. Default: the best.", _DEVICES),
+    _gpu("engine", "NAME", "vllm, sglang or trtllm: whose overheads to use. Default: one set.", constrains=False),
     Option(
         "hw_set",
         "KEY=VALUE",

@@ -7,18 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from waferscale.common.device_file import MARKS, DeviceFormat, DeviceSpec, Keys, as_assumed, optional
+from waferscale.common.device_file import MARKS, DeviceFormat, DeviceSpec, Keys, Source, as_assumed, optional
 from waferscale.common.errors import InputError
 from waferscale.common.files import PathLike, read_toml
-from waferscale.common.format import excerpt, format_bytes
+from waferscale.common.format import excerpt, format_bytes, plain_text
 from waferscale.common.names import find
+from waferscale.common.tables import check_format
 from waferscale.common.units import Typed, parse_bandwidth, parse_bytes, parse_count, parse_number, parse_seconds
 
 PRESETS = Path(__file__).parent / "presets"
-_DEFAULTS_FROM = PRESETS / "h100.toml"
+CONSTANTS_PRESET = PRESETS / "h100.toml"
+"""This preset holds the fitted constants, which every file with no base takes."""
 # A bare number outside these bounds was meant in other units: GB for memory, milliseconds for an overhead.
 _LEAST_MEMORY_BYTES = 2**20
 _MOST_OVERHEAD_S = 0.5
+
+ENGINES = ("vllm", "sglang", "trtllm")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,15 +46,32 @@ class Gpu(DeviceSpec):
     memory_efficiency: float
     compute_efficiency: float
     link_efficiency: float
+    all_to_all_efficiency: float
+    expert_efficiency: float
+    """The experts' grouped matmuls reach this fraction of the rate of dense ones."""
+    widening_efficiency: float
+    """Weights of under 8 bits that the GPU must widen are read at this fraction of the rate of others."""
+    routing_exponent: float
+    """Tokens favour the same experts: T of them touch as many as T ** exponent independent draws would."""
     step_overhead_s: float
     sequence_overhead_s: float
     operator_overhead_s: float
+    kernel_overhead_s: float
+    prefill_overhead_s: float
+    """Each kernel costs this much more in a pass that holds a prompt, which no CUDA graph replays."""
     allreduce_latency_s: float
     """This latency is paid for each doubling of the GPUs that take part."""
+    vllm_factor: float
+    """Each engine multiplies the overheads by its factor."""
+    sglang_factor: float
+    trtllm_factor: float
 
     power_w: float | None = None
     """The power of one GPU and its share of the server."""
     usd_per_hour: float | None = None
+
+    def engine_factor(self, engine: str | None) -> float:
+        return 1.0 if engine is None else float(getattr(self, f"{engine}_factor"))
 
 
 def _overhead(value: Typed, what: str) -> float:
@@ -63,6 +84,15 @@ def _overhead(value: Typed, what: str) -> float:
 _fraction = partial(parse_number, least=0.001, most=1)
 _tflops = partial(parse_number, least=0.001, most=10**6)
 
+_NEW_IN_FORMAT_2: Keys = {
+    "all_to_all_efficiency": (_fraction,),
+    "expert_efficiency": (_fraction,),
+    "widening_efficiency": (_fraction,),
+    "routing_exponent": (_fraction,),
+    "kernel_overhead": (_overhead, "kernel_overhead_s"),
+    "prefill_overhead": (_overhead, "prefill_overhead_s"),
+    **{f"{engine}_factor": (partial(parse_number, least=0.01, most=100),) for engine in ENGINES},
+}
 _KEYS: Keys = {
     "memory": (partial(parse_bytes, least=_LEAST_MEMORY_BYTES), "memory_bytes"),
     "reserve": (parse_bytes, "reserve_bytes"),
@@ -83,23 +113,58 @@ _KEYS: Keys = {
     "allreduce_latency": (_overhead, "allreduce_latency_s"),
     "power_w": (optional(parse_number),),
     "usd_per_hour": (optional(parse_number),),
+    **_NEW_IN_FORMAT_2,
 }
+
+# Format 1 had seven constants, with these values in every preset, and none of the terms that are switched off here.
+_FORMAT_1_CONSTANTS: dict[str, Typed] = {
+    "memory_efficiency": 0.905,
+    "compute_efficiency": 0.529,
+    "link_efficiency": 0.573,
+    "step_overhead": "1705 us",
+    "sequence_overhead": "20.29 us",
+    "operator_overhead": "15 us",
+    "allreduce_latency": "1.882 us",
+}
+_FORMAT_1_TERMS: dict[str, Typed] = {
+    "expert_efficiency": 1,
+    "widening_efficiency": 1,
+    "routing_exponent": 1,
+    "kernel_overhead": "0 us",
+    "prefill_overhead": "0 us",
+}
+_FORMAT_1_SOURCE = "As in GPU file format 1, against which this file set its constants"
 
 
 class GpuFormat(DeviceFormat[Gpu]):
-    version = 1
+    version = 2
     noun = "GPU"
     kind = "gpu"
     presets = PRESETS
     keys = _KEYS
     required = ("memory", "memory_bandwidth", "tflops_16", "link_bandwidth")
+    costs = ("power_w", "usd_per_hour")
+    costly = ("memory", "memory_bandwidth", "tflops_16", "tflops_fp8", "tflops_fp4", "link_bandwidth")
 
     def defaults(self, values: Mapping[str, Any], path: Path) -> Gpu:
         """A file takes the H100's efficiencies and overheads as assumptions, but not its rates, power or price."""
-        if path == _DEFAULTS_FROM:
+        if path == CONSTANTS_PRESET:
             return Gpu(**values)
-        h100 = as_assumed(self.load(_DEFAULTS_FROM), MARKS)
+        h100 = as_assumed(self.load(CONSTANTS_PRESET), MARKS)
         return replace(h100, tflops_fp8=None, tflops_fp4=None, power_w=None, usd_per_hour=None)
+
+    def from_table(self, table: dict[str, Any], path: Path, heirs: tuple[str, ...] = ()) -> Gpu:
+        """A format 1 file that sets a timing constant keeps the others of that format, and so keeps its answers."""
+        gpu, where = super().from_table(table, path, heirs), plain_text(str(path))
+        if check_format(table, where, self.version) > 1:
+            return gpu
+        if newer := sorted(table.keys() & _NEW_IN_FORMAT_2):
+            raise InputError(f"{where}: {newer[0]} needs format = 2.")
+        if not table.keys() & _FORMAT_1_CONSTANTS or has_format_1_constants(gpu):
+            return gpu
+        kept = {key: value for key, value in (_FORMAT_1_CONSTANTS | _FORMAT_1_TERMS).items() if key not in table}
+        sources = [Source(name, "assumed", _FORMAT_1_SOURCE) for key in kept for name in self.fields(key)]
+        return self.revise(gpu, self._parse(kept, str), sources)
 
     def check(self, device: Gpu, where: str, label: Callable[[str], str]) -> None:
         if device.reserve_bytes >= device.memory_bytes:
@@ -112,6 +177,10 @@ class GpuFormat(DeviceFormat[Gpu]):
 GPU_FORMAT = GpuFormat()
 gpu_names = GPU_FORMAT.preset_names
 load_gpu = GPU_FORMAT.load
+
+
+def has_format_1_constants(gpu: Gpu) -> bool:
+    return any(source.text == _FORMAT_1_SOURCE for source in gpu.sources)
 
 
 def is_gpu(name_or_path: PathLike) -> bool:

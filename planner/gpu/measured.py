@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from waferscale.common.errors import WaferscaleError
 from waferscale.models.load import load_model
-from waferscale.planner.gpu.device import load_gpu
-from waferscale.planner.gpu.plan import batch_seconds, plan_gpu
+from waferscale.planner.gpu import Parallelism, load_gpu
+from waferscale.planner.on_gpus import OnGpus
+from waferscale.planner.platform import Workload
 
 TOKEN = "ms per token"
 FIRST_TOKEN = "ms to the first token"
@@ -21,7 +22,7 @@ _VLLM = "buildkite.com/vllm/performance-benchmark/builds/9515, latency tests; th
 class Measurement:
     model: str
     dtype: str
-    """Of the weights. The sources do not state the cache's type, so it is taken to be the same."""
+    """This is the weights' type. The sources do not state the KV cache's, so it is taken to be the same."""
     gpu: str
     devices: int
     users: int
@@ -40,22 +41,15 @@ MEASUREMENTS = (
     Measurement("llama-3.1-70b", "fp8", "h100", 2, 1, 5000, 500, FIRST_TOKEN, 406.77, _NIM),
     Measurement("llama-3.1-70b", "fp8", "h100", 2, 1, 5000, 500, TOKEN, 18.58, _NIM),
     Measurement("llama-3.1-70b", "fp8", "h100", 2, 50, 5000, 500, TOKEN, 59.73, _NIM),
-    Measurement("llama-3.1-70b", "fp16", "h100", 4, 16, 1024, 1024, BATCH, 23559.7, _ARGONNE),
+    Measurement("llama-3.1-70b", "fp16", "h100", 4, 16, 1024, 1024, BATCH, 23559.7, _ARGONNE, fitted=True),
     Measurement("mixtral-8x7b", "bf16", "h200", 2, 8, 32, 128, BATCH, 1917.44, _VLLM),
 )
 
 
 def predict_ms(run: Measurement) -> float:
-    plan = plan_gpu(
-        load_model(run.model, dtype=run.dtype).spec,
-        load_gpu(run.gpu),
-        devices=run.devices,
-        users=run.users,
-        prompt_len=run.prompt_len,
-        output_len=run.output_len,
-        kv_dtype=run.dtype,
-    )
-    if plan.speed is None:
+    gpus = OnGpus(load_model(run.model, dtype=run.dtype).spec, load_gpu(run.gpu), run.dtype, Parallelism(run.devices))
+    plan = gpus.plan(Workload(run.users, run.prompt_len, run.output_len, run.prompt_len + run.output_len), run.devices)
+    if not plan.fits:
         raise WaferscaleError(f"{run.model} was measured on {run.devices} x {run.gpu}, but is modelled not to fit.")
-    seconds = {FIRST_TOKEN: plan.speed.first_token_s, BATCH: batch_seconds(plan)}
-    return plan.speed.ms_per_token if run.quantity == TOKEN else 1000 * seconds[run.quantity]
+    seconds = {TOKEN: plan.speed.token_s, FIRST_TOKEN: plan.speed.first_token_s, BATCH: plan.batch_seconds()}
+    return 1000 * seconds[run.quantity]

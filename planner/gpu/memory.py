@@ -32,21 +32,22 @@ class Memory:
 
 def state_bytes(op: Op, kv_bytes: int) -> int:
     """Recurrent state is summed into at every token, so it is never kept below 16 bits."""
-    return op.state_elements() * max(kv_bytes, 2)
+    return op.state_bytes(max(kv_bytes, 2))
 
 
 def memory(split: Split, gpu: Gpu, users: int, context: int, kv_bytes: int) -> Memory:
+    held = _users_held(split, users)
     stages = (
-        Memory(gpu.memory_bytes, stage.weight_bytes, users * _user_bytes(stage, context, kv_bytes), gpu.reserve_bytes)
+        Memory(gpu.memory_bytes, stage.weight_bytes, held * _user_bytes(stage, context, kv_bytes), gpu.reserve_bytes)
         for stage in split.stages
     )
-    return max(stages, key=lambda held: held.needed_bytes)
+    return max(stages, key=lambda stage: stage.needed_bytes)
 
 
 def most_users(split: Split, gpu: Gpu, context: int, kv_bytes: int) -> int:
     free = gpu.memory_bytes - gpu.reserve_bytes
     most = min((free - stage.weight_bytes) // max(1, _user_bytes(stage, context, kv_bytes)) for stage in split.stages)
-    return max(0, min(most, MAX_BATCH))
+    return max(0, min(most * split.layout.attention_dp, MAX_BATCH))
 
 
 def longest_context(split: Split, gpu: Gpu, users: int, kv_bytes: int) -> int:
@@ -56,7 +57,8 @@ def longest_context(split: Split, gpu: Gpu, users: int, kv_bytes: int) -> int:
     return bisect_left(range(1, MAX_CONTEXT + 1), True, key=overflows)
 
 
-def memory_formulas(held: Memory, users: int) -> tuple[Formula, ...]:
+def memory_formulas(split: Split, held: Memory, users: int) -> tuple[Formula, ...]:
+    users = _users_held(split, users)
     cache = {"users": users, "bytes_per_user": held.cache_bytes // users}
     parts = {
         "memory": held.capacity_bytes,
@@ -70,5 +72,10 @@ def memory_formulas(held: Memory, users: int) -> tuple[Formula, ...]:
     )
 
 
+def _users_held(split: Split, users: int) -> int:
+    """Count the users of the fullest data-parallel group."""
+    return -(-users // split.layout.attention_dp)
+
+
 def _user_bytes(stage: Stage, context: int, kv_bytes: int) -> int:
-    return sum(n * (op.kv_elements(context) * kv_bytes + state_bytes(op, kv_bytes)) for op, n in stage.shards)
+    return sum(n * (each.op.kv_bytes(context, kv_bytes) + state_bytes(each.op, kv_bytes)) for each, n in stage.stateful)

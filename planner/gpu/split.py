@@ -1,73 +1,138 @@
-"""Cutting a model across GPUs: each operator over a tensor-parallel group, the layers into pipeline stages.
+"""A model cut to a layout: what the fullest GPU of each stage holds and runs.
 
 A shard is itself an operator, only narrower, so its sizes are counted as any model's are.
 """
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 
-from waferscale.common.errors import InputError
-from waferscale.models.ops import MLP, Attention, Mixer, Op
+from waferscale.models.ops import Op, WeightFormat
 from waferscale.models.spec import ModelSpec
+from waferscale.planner.gpu.layout import Layout
 
-Shards = tuple[tuple[Op, int], ...]
-"""Each distinct shard on the fullest GPU of a group, and how often it occurs."""
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """One GPU's part of an operator, with the sizes that every pass needs."""
+
+    op: Op
+    weight_bytes: int
+    macs: float
+    """These are the multiply-adds with the weights for one token, on average if it is routed."""
+    stored: WeightFormat
+    stateful: bool
+    routing: tuple[int, int] | None
+    """This is how many experts the GPU holds, and how many of the whole layer's a token chooses."""
+
+
+Shards = tuple[tuple[Shard, int], ...]
+"""Each distinct shard comes with the number of times that it occurs."""
 
 
 @dataclass(frozen=True)
 class Stage:
-    shards: Shards
+    stateful: Shards
     weight_bytes: int
 
 
 @dataclass(frozen=True)
 class Split:
-    tensor: int
-    pipeline: int
+    layout: Layout
     hidden: int
-    allreduces: int
     shards: Shards
-    """What a token meets on its way through all the stages."""
+    """A token meets these on its way through all the stages."""
     stages: tuple[Stage, ...]
-    """Without repeats."""
+    """Stages that are alike are listed once."""
     longest_share: float
-    """Of the layers, in the stage that has most."""
+    """The longest stage has this share of the layers."""
+    kernels: int
+    """This counts the kernels of a pass, with one for each allreduce and each all-to-all."""
+    operators: int
+    """This counts the operators of the layers, less the norms."""
+    allreduces: int
 
 
-@lru_cache(maxsize=256)
-def splits(spec: ModelSpec, devices: int, node_devices: int, tensor: int | None = None) -> tuple[Split, ...]:
-    """The ways to use exactly `devices`, widest group first. A group leaves its node only if asked or forced to."""
-    widths = [devices // stages for stages in range(1, spec.layers + 1) if devices % stages == 0]
-    if tensor is None:
-        widths = [width for width in widths if width <= node_devices] or widths[-1:]
-    elif tensor in widths:
-        widths = [tensor]
-    else:
-        raise InputError(
-            f"Tensor parallelism of {tensor} does not cut {devices} GPUs into equal pipeline stages, at most one for "
-            f"each of the {spec.layers} layers. Choose from: {', '.join(map(str, reversed(widths)))}."
+class Splitter:
+    """Cuts one model to any layout, and remembers the pieces."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec, self._counts = spec, Counter(spec.ops)
+        self.ops = tuple(self._counts)
+        index = {op: place for place, op in enumerate(self.ops)}
+        self._order = [index[op] for op in spec.ops]
+        self._kernels = sum(n * op.launches() for op, n in self._counts.items())
+        self._operators = sum(n for op, n in self._counts.items() if op.layer is not None and op.multiplies_input)
+        self._routed = sum(n for op, n in self._counts.items() if op.routing())
+        self._sums = self._partial_sums()
+        self._shard, self._stages, self.split = cache(self._cut_op), cache(self._cut_layers), cache(self._split)
+
+    def _split(self, layout: Layout) -> Split:
+        parts = [
+            self._shard(
+                place, *((layout.expert_tensor, layout.expert_parallel) if op.routing() else (layout.tensor, 1))
+            )
+            for place, op in enumerate(self.ops)
+        ]
+        # On one stage a tied head reads the embedding's table; on the last of several it needs its own.
+        owned = [part.weight_bytes if part.op.owner == part.op.name or layout.pipeline > 1 else 0 for part in parts]
+        stages = tuple(
+            Stage(
+                tuple((parts[place], n) for place, n in held if parts[place].stateful),
+                sum(n * owned[place] for place, n in held),
+            )
+            for held in self._stages(layout.pipeline)
         )
-    return tuple(_split(spec, width, devices // width) for width in widths)
+        # Under data-parallel attention, the all-to-all adds up the experts' results.
+        layers, exchanges = self._spec.layers, self._routed if layout.attention_dp > 1 else 0
+        allreduces = sum(not (exchanges and routed) for routed in self._sums) if layout.tensor > 1 else 0
+        return Split(
+            layout=layout,
+            hidden=self._spec.hidden,
+            shards=tuple(zip(parts, self._counts.values(), strict=True)),
+            stages=stages,
+            longest_share=-(-layers // layout.pipeline) / layers,
+            kernels=self._kernels + allreduces + 2 * exchanges,
+            operators=self._operators,
+            allreduces=allreduces,
+        )
 
+    def _cut_op(self, place: int, tensor: int, expert_parallel: int) -> Shard:
+        op = self.ops[place].tensor_parallel(tensor)
+        experts, chosen = op.routing() or (1, 1)
+        held = -(-experts // expert_parallel)
+        return Shard(
+            op=op,
+            weight_bytes=op.weight_bytes * held // experts,
+            macs=op.matmul_macs() * held / experts,
+            stored=op.matrix_format,
+            stateful=bool(op.kv_elements(1) or op.state_elements() or op.attention_macs()),
+            routing=(held, chosen) if op.routing() else None,
+        )
 
-def _split(spec: ModelSpec, tensor: int, pipeline: int) -> Split:
-    held: list[Counter[Op]] = [Counter() for _ in range(pipeline)]
-    stage = 0
-    for op in spec.ops:
-        if op.layer is not None:
-            stage = op.layer * pipeline // spec.layers
-        held[stage][op] += 1
-    whole = Counter(spec.ops)
-    parts = {op: op.tensor_parallel(tensor) for op in whole}
-    # On one stage a tied head reads the embedding's table; on the last of several it needs its own.
-    owned = {op: 0 if op.owner != op.name and pipeline == 1 else part.weight_bytes for op, part in parts.items()}
-    stages = dict.fromkeys(
-        Stage(tuple((parts[op], n) for op, n in ops.items()), sum(n * owned[op] for op, n in ops.items()))
-        for ops in held
-    )
-    shards = tuple((parts[op], n) for op, n in whole.items())
-    # Within a layer, shared and routed experts add their partial sums before one allreduce.
-    sums = {(op.layer, isinstance(op, MLP)) for op in spec.ops if isinstance(op, Attention | Mixer | MLP)}
-    longest_share = -(-spec.layers // pipeline) / spec.layers
-    return Split(tensor, pipeline, spec.hidden, len(sums), shards, tuple(stages), longest_share)
+    def _cut_layers(self, pipeline: int) -> list[tuple[tuple[int, int], ...]]:
+        """Count the operators of each distinct stage, by their places in `ops`."""
+        held: list[Counter[int]] = [Counter() for _ in range(pipeline)]
+        stage = 0
+        for op, place in zip(self._spec.ops, self._order, strict=True):
+            if op.layer is not None:
+                stage = op.layer * pipeline // self._spec.layers
+            held[stage][place] += 1
+        return list(dict.fromkeys(tuple(counts.items()) for counts in held))
+
+    def _partial_sums(self) -> list[bool]:
+        """List the layers' allreduces under tensor parallelism, as whether routed experts add to each.
+
+        A shard that writes a full-width result writes a partial sum. Those of one activation, such as the shared and
+        the routed experts', pile up until it is next read.
+        """
+        halves = [op.tensor_parallel(2) for op in self.ops]
+        partial = [half != op and half.output() == op.output() for half, op in zip(halves, self.ops, strict=True)]
+        sums: list[bool] = []
+        pending: dict[str, bool] = {}
+        for op, place in zip(self._spec.ops, self._order, strict=True):
+            if op.reads in pending:
+                sums.append(pending.pop(op.reads))
+            if partial[place] and op.layer is not None:
+                pending[op.writes] = pending.get(op.writes, False) or bool(op.routing())
+        return [*sums, *pending.values()]

@@ -2,6 +2,7 @@ from dataclasses import fields
 
 import pytest
 
+from waferscale import plan
 from waferscale.common.errors import InputError
 from waferscale.planner.gpu import gpu_names, is_gpu, load_gpu, override_gpu
 
@@ -24,10 +25,10 @@ def test_every_figure_of_a_preset_has_a_source(name):
     assert set(marks(gpu)) == figures and "user" not in marks(gpu).values()
 
 
-def test_constants_count_as_fitted_only_where_they_were_measured():
-    assert marks(load_gpu("b200"))["step_overhead_s"] == "fitted"
-    assert marks(load_gpu("a100"))["step_overhead_s"] == "assumed"
-    assert len({load_gpu(name).step_overhead_s for name in gpu_names()}) == 1
+def test_constants_are_fitted_in_one_preset_and_shared_by_all():
+    assert marks(load_gpu("h100"))["kernel_overhead_s"] == "fitted"
+    assert marks(load_gpu("a100"))["kernel_overhead_s"] == "assumed"
+    assert len({load_gpu(name).kernel_overhead_s for name in gpu_names()}) == 1
 
 
 def test_a_file_with_no_base_borrows_no_price_and_no_narrow_rate(tmp_path):
@@ -43,6 +44,31 @@ def test_a_file_may_build_on_another(tmp_path):
     gpu = load_gpu(write(tmp_path, TOP + 'base = "first.toml"\ntflops_fp8 = "none"'))
     assert (gpu.memory_bytes, gpu.usd_per_hour, gpu.tflops_fp8) == (143_771 * 2**20, 2, None)
     assert marks(gpu)["usd_per_hour"] == "read"
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "ms_per_token"),
+    [
+        ("llama-3.1-70b", {"devices": 4, "batch": 16}, 20.603777),
+        ("gpt-oss-120b", {"devices": 2, "tensor_parallel": 2, "batch": 8}, 6.3751738),
+    ],
+)
+def test_a_format_1_file_with_constants_of_its_own_gives_the_answers_of_release_0_1_0(
+    tmp_path, model, options, ms_per_token
+):
+    write(tmp_path, TOP + 'base = "h100"\nmemory_efficiency = 0.8', "first.toml")
+    answer = plan(model, hw=write(tmp_path, TOP + 'base = "first.toml"\nstep_overhead = "1 ms"'), **options)
+    assert answer.ms_per_token == pytest.approx(ms_per_token) and "format = 2" in answer.notes[0]
+
+
+def test_other_files_take_the_current_constants(tmp_path):
+    h100 = load_gpu("h100")
+    for text in (
+        TOP + 'base = "h100"\nusd_per_hour = 2',
+        'format = 2\nkind = "gpu"\nbase = "h100"\nstep_overhead = "1 ms"',
+    ):
+        gpu = load_gpu(write(tmp_path, text))
+        assert (gpu.kernel_overhead_s, gpu.memory_efficiency) == (h100.kernel_overhead_s, h100.memory_efficiency)
 
 
 def test_overrides():
@@ -61,7 +87,8 @@ def test_gpus_are_told_from_wafers(tmp_path):
 @pytest.mark.parametrize(
     ("text", "word"),
     [
-        ('format = 2\nkind = "gpu"', "Upgrade"),
+        ('format = 3\nkind = "gpu"', "Upgrade"),
+        (TOP + 'base = "h100"\nkernel_overhead = "1 us"', "needs format = 2"),
         ('format = 1\nbase = "h100"', "kind"),
         (TOP + 'memory = "80 GB"', "missing keys"),
         (TOP + 'base = "h10"', "Did you mean"),

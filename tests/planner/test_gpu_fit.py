@@ -7,35 +7,48 @@ import pytest
 from click.testing import CliRunner
 
 from waferscale.models.load import load_model
-from waferscale.planner.gpu import load_gpu, override_gpu, plan_gpu
-from waferscale.planner.gpu.device import PRESETS
+from waferscale.planner.gpu import Parallelism, load_gpu, override_gpu
+from waferscale.planner.gpu.device import CONSTANTS_PRESET
+from waferscale.planner.on_gpus import OnGpus
+from waferscale.planner.platform import Workload
 
-MAIN = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "fit_gpu.py"))["main"]
+SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "fit_gpu.py"))
 HEADER = "config,gpu,devices,batch,prompt_len,output_len,ms_per_token\n"
 
 
 def test_the_script_recovers_the_constants_that_made_the_data(tmp_path):
     truth = override_gpu(
-        load_gpu("h200"),
+        load_gpu("h100"),
         memory_efficiency=0.7,
+        widening_efficiency=0.5,
         compute_efficiency=0.4,
+        expert_efficiency=0.6,
         link_efficiency=0.8,
-        step_overhead="500 us",
+        all_to_all_efficiency=0.3,
+        routing_exponent=0.8,
+        kernel_overhead="3 us",
+        prefill_overhead="9 us",
         sequence_overhead="40 us",
         allreduce_latency="6 us",
+        vllm_factor=1.5,
     )
-    rows = HEADER
-    for name, devices, users, prompt in itertools.product(["qwen2.5-7b", "qwen3-32b"], [1, 4], [1, 32], [100, 3000]):
-        answer = plan_gpu(load_model(name).spec, truth, devices=devices, users=users, prompt_len=prompt, output_len=99)
-        rows += f"{name},h200,{devices},{users},{prompt},99,{answer.speed.ms_per_token}\n"
+    rows = "attention_dp,expert_parallel,kv_dtype,engine," + HEADER
+    for name, devices, dp in [("qwen2.5-7b", 1, 1), ("qwen2.5-7b", 4, 1), ("gpt-oss-20b", 2, 1), ("gpt-oss-20b", 4, 4)]:
+        spec = load_model(name).spec
+        for engine, users, prompt in itertools.product([None, "vllm"], [1, 64], [100, 3000]):
+            gpus = OnGpus(spec, truth, "bf16", Parallelism(devices // dp, dp, dp), engine)
+            speed = gpus.plan(Workload(users, prompt, 99, prompt + 99), devices).speed
+            rows += f"{dp},{dp},bf16,{engine or ''},{name},h100,{devices},{users},{prompt},99,{speed.ms_per_token}\n"
     (tmp_path / "runs.csv").write_text(rows)
-    presets = shutil.copytree(PRESETS, tmp_path / "presets")
+    preset = shutil.copy(CONSTANTS_PRESET, tmp_path)
 
-    done = CliRunner().invoke(MAIN, [str(tmp_path / "runs.csv"), "--presets", str(presets), "--source", 'my "runs"'])
+    done = CliRunner().invoke(SCRIPT["main"], [str(tmp_path / "runs.csv"), "--preset", preset, "--source", 'my "runs"'])
     assert done.exit_code == 0 and "left out" in done.output
-    assert load_gpu(presets / "h200.toml") == truth
-    assert 'To my "runs"' in {source.text for source in load_gpu(presets / "b200.toml").sources}
-    assert (presets / "a100.toml").read_text() == (PRESETS / "a100.toml").read_text()
+    found = load_gpu(preset)
+    for field in SCRIPT["FIELDS"]:
+        assert getattr(found, field) == pytest.approx(getattr(truth, field), rel=0.02), field
+    cited = {source.key for source in found.sources if source.text == 'To my "runs"'}
+    assert cited == set(SCRIPT["FIELDS"]) - {"sglang_factor", "trtllm_factor"}
 
 
 @pytest.mark.parametrize(
@@ -43,11 +56,11 @@ def test_the_script_recovers_the_constants_that_made_the_data(tmp_path):
     [
         ("config,gpu\ngpt2,h100\n", "missing columns"),
         (HEADER + "gpt2,h100,1,1,10,10,fast\n", "line 2: ms_per_token"),
-        (HEADER + "gpt2,h100,1,1,10,10,2\n", "cannot fix"),
+        ("layout," + HEADER + "PP2,gpt2,h100,1,1,10,10,2\n", "TP4 or DEP8"),
         (HEADER + "gpt2,h100,1,1,10,10,2\n" * 9, "cannot fix"),
     ],
 )
 def test_bad_data_is_refused(tmp_path, text, word):
     (tmp_path / "runs.csv").write_text(text)
-    done = CliRunner().invoke(MAIN, [str(tmp_path / "runs.csv")])
+    done = CliRunner().invoke(SCRIPT["main"], [str(tmp_path / "runs.csv")])
     assert done.exit_code == 2 and word in done.output

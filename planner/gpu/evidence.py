@@ -1,0 +1,41 @@
+"""How far a GPU timing can be trusted: whether the runs behind the constants cover it, or it is a projection."""
+
+from dataclasses import replace
+from functools import cache
+
+from waferscale.planner.gpu.device import Gpu, gpu_names, load_gpu
+from waferscale.planner.gpu.plan import GpuPlan
+
+# These are the bounds of the runs that docs/gpu.md lists.
+_UNMEASURED_GPUS = ("a100",)
+_TYPES = ("bf16", "fp16", "fp8", "mxfp4", "nvfp4")
+_MOST_DEVICES, _MOST_USERS, _MOST_TOKENS = 8, 1024, 33_792
+_LEAST_MACS = 3 * 10**9
+
+
+def projection(plan: GpuPlan) -> tuple[str, ...]:
+    """List what sets a plan apart from the measured runs. An empty list means that they cover it."""
+    layout, workload, shards = plan.layout, plan.workload, plan.timer.split.shards
+    types = sorted({shard.stored.name for shard, _ in shards}.difference(_TYPES))
+    macs = layout.stage_devices * sum(n * shard.macs for shard, n in shards)
+    reasons = {
+        "a GPU or constants other than those measured": _timing_figures(plan.timer.gpu) not in _measured_gpus(),
+        "pipeline stages": layout.pipeline > 1,
+        f"a layer over more than {_MOST_DEVICES} GPUs": layout.stage_devices > _MOST_DEVICES,
+        f"over {_MOST_USERS:,} users": workload.users > _MOST_USERS,
+        f"requests of over {_MOST_TOKENS:,} tokens": workload.prompt_len + workload.output_len > _MOST_TOKENS,
+        "a cached prefix": workload.prefix_len > 0,
+        f"{', '.join(types)} weights": bool(types),
+        f"under {_LEAST_MACS // 10**9}B active parameters": macs < _LEAST_MACS,
+    }
+    return tuple(reason for reason, holds in reasons.items() if holds)
+
+
+@cache
+def _measured_gpus() -> list[Gpu]:
+    return [_timing_figures(load_gpu(name)) for name in gpu_names() if name not in _UNMEASURED_GPUS]
+
+
+def _timing_figures(gpu: Gpu) -> Gpu:
+    """Blank the figures that do not change the time of a pass."""
+    return replace(gpu, name="", description="", memory_bytes=0, reserve_bytes=0, power_w=None, usd_per_hour=None)
