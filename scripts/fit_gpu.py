@@ -52,7 +52,8 @@ START = np.log([0.7] * len(FRACTIONS) + [5e-6] * len(OVERHEADS) + [1.0] * len(EN
 MOST = np.array([0.0 if key in FRACTIONS else np.inf for key in KEYS])
 # Errors below this count as squares and larger ones as they are, so that a stray run cannot drag the fit.
 SMALL_ERROR = 0.05
-DAMPING, LONGEST_STEP, NUDGE = 0.01, 0.7, 1e-4
+DAMPING, NUDGE = 0.01, 1e-4
+LONGEST_STEP, MOST_STEPS, SETTLED = 0.5, 12, 0.005
 
 TPOT, STATIC, FULL_LOAD = "ms_per_token", "total_seconds", "output_tokens_per_s_per_gpu"
 PREDICTIONS: dict[str, Callable[[GpuPlan], float]] = {
@@ -165,11 +166,13 @@ class Fit:
         self.runs = [*runs, *(run.without_engine() for run in runs)]
         self.weights = np.array([run.weight for run in self.runs])
         self.unknowns = START
-        for _ in range(4):
+        for _ in range(MOST_STEPS):
             errors = log_errors(self.runs, self.unknowns)
             nudged = [log_errors(self.runs, self.unknowns + step) for step in NUDGE * np.eye(len(KEYS))]
             self.slopes = (np.array(nudged) - errors).T / NUDGE
-            self.unknowns = self.refined(self.weights)
+            before, self.unknowns = self.unknowns, self._step(self.unknowns, errors, self.weights)
+            if abs(self.unknowns - before).max() < SETTLED:
+                break
 
     @property
     def informed(self) -> NDArray[np.bool_]:
@@ -177,18 +180,18 @@ class Fit:
         return np.asarray(abs(self.slopes).max(axis=0) > 1e-6)
 
     def without(self, left_out: Callable[[Run], bool]) -> Vector:
-        return self.refined(self.weights * [not left_out(run) for run in self.runs])
-
-    def refined(self, weights: Vector) -> Vector:
-        """Take two steps with the slopes that are at hand, which change little."""
-        unknowns = self.unknowns
-        for _ in range(2):
-            errors, step = log_errors(self.runs, unknowns), np.zeros(len(KEYS))
-            for _ in range(30):
-                weighted = self.slopes.T * weights / np.maximum(abs(errors + self.slopes @ step), SMALL_ERROR)
-                step = np.linalg.solve(weighted @ self.slopes + DAMPING * np.eye(len(KEYS)), -weighted @ errors)
-            unknowns = np.minimum(unknowns + step.clip(-LONGEST_STEP, LONGEST_STEP), MOST)
+        """Fit again without some runs. The slopes change little, so those at hand serve for each step."""
+        unknowns, weights = self.unknowns, self.weights * [not left_out(run) for run in self.runs]
+        for _ in range(4):
+            unknowns = self._step(unknowns, log_errors(self.runs, unknowns), weights)
         return unknowns
+
+    def _step(self, unknowns: Vector, errors: Vector, weights: Vector) -> Vector:
+        step = np.zeros(len(KEYS))
+        for _ in range(30):
+            weighted = self.slopes.T * weights / np.maximum(abs(errors + self.slopes @ step), SMALL_ERROR)
+            step = np.linalg.solve(weighted @ self.slopes + DAMPING * np.eye(len(KEYS)), -weighted @ errors)
+        return np.minimum(unknowns + step.clip(-LONGEST_STEP, LONGEST_STEP), MOST)
 
 
 def settings(fit: Fit) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """A few published GPU measurements, quoted, beside what the model predicts for them."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from waferscale.common.errors import WaferscaleError
 from waferscale.models.load import load_model
@@ -31,23 +32,28 @@ class Measurement:
     quantity: str
     measured_ms: float
     source: str
+    engine: str | None = None
     fitted: bool = False
     """Whether the constants were fitted to this run, among others."""
 
 
+_fitted = partial(Measurement, fitted=True)
+
 MEASUREMENTS = (
-    Measurement("qwen3-32b", "fp8", "h100", 2, 32, 2048, 256, TOKEN, 23.255, _AICONFIGURATOR, fitted=True),
-    Measurement("llama-3.1-70b", "fp8", "b200", 4, 16, 1024, 1024, TOKEN, 7.309, _AICONFIGURATOR, fitted=True),
+    _fitted("qwen3-32b", "fp8", "h100", 2, 32, 2048, 256, TOKEN, 23.255, _AICONFIGURATOR, "trtllm"),
+    _fitted("llama-3.1-70b", "fp8", "b200", 4, 16, 1024, 1024, TOKEN, 7.309, _AICONFIGURATOR, "trtllm"),
+    _fitted("deepseek-v3", "fp8", "h200", 8, 64, 1024, 1024, TOKEN, 32.987, _AICONFIGURATOR, "sglang"),
+    _fitted("llama-3.1-70b", "fp16", "h100", 4, 16, 1024, 1024, BATCH, 23559.7, _ARGONNE, "trtllm"),
     Measurement("llama-3.1-70b", "fp8", "h100", 2, 1, 5000, 500, FIRST_TOKEN, 406.77, _NIM),
     Measurement("llama-3.1-70b", "fp8", "h100", 2, 1, 5000, 500, TOKEN, 18.58, _NIM),
     Measurement("llama-3.1-70b", "fp8", "h100", 2, 50, 5000, 500, TOKEN, 59.73, _NIM),
-    Measurement("llama-3.1-70b", "fp16", "h100", 4, 16, 1024, 1024, BATCH, 23559.7, _ARGONNE, fitted=True),
-    Measurement("mixtral-8x7b", "bf16", "h200", 2, 8, 32, 128, BATCH, 1917.44, _VLLM),
+    Measurement("mixtral-8x7b", "bf16", "h200", 2, 8, 32, 128, BATCH, 1917.44, _VLLM, "vllm"),
 )
 
 
 def predict_ms(run: Measurement) -> float:
-    gpus = OnGpus(load_model(run.model, dtype=run.dtype).spec, load_gpu(run.gpu), run.dtype, Parallelism(run.devices))
+    spec = load_model(run.model, dtype=run.dtype).spec
+    gpus = OnGpus(spec, load_gpu(run.gpu), run.dtype, Parallelism(tensor_parallel=run.devices), run.engine)
     plan = gpus.plan(Workload(run.users, run.prompt_len, run.output_len, run.prompt_len + run.output_len), run.devices)
     if not plan.fits:
         raise WaferscaleError(f"{run.model} was measured on {run.devices} x {run.gpu}, but is modelled not to fit.")

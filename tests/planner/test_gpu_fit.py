@@ -45,8 +45,9 @@ def test_the_script_recovers_the_constants_that_made_the_data(tmp_path):
     done = CliRunner().invoke(SCRIPT["main"], [str(tmp_path / "runs.csv"), "--preset", preset, "--source", 'my "runs"'])
     assert done.exit_code == 0 and "left out" in done.output
     found = load_gpu(preset)
+    # The constants also serve the vLLM runs with no engine given, which pulls them a little from the truth.
     for field in SCRIPT["FIELDS"]:
-        assert getattr(found, field) == pytest.approx(getattr(truth, field), rel=0.02), field
+        assert getattr(found, field) == pytest.approx(getattr(truth, field), rel=0.1), field
     cited = {source.key for source in found.sources if source.text == 'To my "runs"'}
     assert cited == set(SCRIPT["FIELDS"]) - {"sglang_factor", "trtllm_factor"}
 
