@@ -16,22 +16,24 @@ SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "fit_gpu.py"
 HEADER = "config,gpu,devices,batch,prompt_len,output_len,ms_per_token\n"
 
 
-def test_the_script_recovers_the_constants_that_made_the_data(tmp_path):
-    truth = override_gpu(
-        load_gpu("h100"),
-        memory_efficiency=0.7,
-        widening_efficiency=0.5,
-        compute_efficiency=0.4,
-        expert_efficiency=0.6,
-        link_efficiency=0.8,
-        all_to_all_efficiency=0.3,
-        routing_exponent=0.8,
-        kernel_overhead="3 us",
-        prefill_overhead="9 us",
-        sequence_overhead="40 us",
-        allreduce_latency="6 us",
-        vllm_factor=1.5,
-    )
+TRUTH = override_gpu(
+    load_gpu("h100"),
+    memory_efficiency=0.7,
+    widening_efficiency=0.5,
+    compute_efficiency=0.4,
+    expert_efficiency=0.6,
+    link_efficiency=0.8,
+    all_to_all_efficiency=0.3,
+    routing_exponent=0.8,
+    kernel_overhead="3 us",
+    prefill_overhead="9 us",
+    sequence_overhead="40 us",
+    allreduce_latency="6 us",
+    vllm_factor=1,
+)
+
+
+def refitted(tmp_path, truth):
     rows = "attention_dp,expert_parallel,kv_dtype,engine," + HEADER
     for name, devices, dp in [("qwen2.5-7b", 1, 1), ("qwen2.5-7b", 4, 1), ("gpt-oss-20b", 2, 1), ("gpt-oss-20b", 4, 4)]:
         spec = load_model(name).spec
@@ -44,12 +46,19 @@ def test_the_script_recovers_the_constants_that_made_the_data(tmp_path):
 
     done = CliRunner().invoke(SCRIPT["main"], [str(tmp_path / "runs.csv"), "--preset", preset, "--source", 'my "runs"'])
     assert done.exit_code == 0 and "left out" in done.output
-    found = load_gpu(preset)
-    # The constants also serve the vLLM runs with no engine given, which pulls them a little from the truth.
+    return load_gpu(preset)
+
+
+def test_the_script_recovers_the_constants_that_made_the_data(tmp_path):
+    found = refitted(tmp_path, TRUTH)
     for field in SCRIPT["FIELDS"]:
-        assert getattr(found, field) == pytest.approx(getattr(truth, field), rel=0.1), field
+        assert getattr(found, field) == pytest.approx(getattr(TRUTH, field), rel=0.01), field
     cited = {source.key for source in found.sources if source.text == 'To my "runs"'}
     assert cited == set(SCRIPT["FIELDS"]) - {"sglang_factor", "trtllm_factor"}
+
+
+def test_the_script_finds_a_slower_engine(tmp_path):
+    assert refitted(tmp_path, override_gpu(TRUTH, vllm_factor=1.5)).vllm_factor == pytest.approx(1.5, rel=0.1)
 
 
 @pytest.mark.parametrize(
