@@ -27,6 +27,9 @@ _PER_LAYER = (
     "layers_block_type",
     "hybrid_override_pattern",
     "no_rope_layers",
+    "compress_ratios",
+    "hybrid_layer_pattern",
+    "moe_layer_freq",
 )
 _SPELT_OUT = {
     "layer_types": (

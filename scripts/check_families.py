@@ -25,6 +25,10 @@ ANSWERS = Path(__file__).parent.parent / "tests" / "models" / "transformers_size
 CONTEXT = 100
 STORED_TRIALS = 3
 ROPE_CHECKED = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gpt_oss")
+CONV_LAYERS = ("conv", "full_attention")
+IN_VISION_MODELS = ("step3p7",)
+ALIASES = ("kimi_k2", "mimo", "step3p5")
+"""These are other families by another name, which transformers does not know."""
 ROPES = (
     None,
     {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
@@ -71,6 +75,8 @@ def random_config(family: str, rng: random.Random) -> dict[str, Any]:
     linear = gqa | some(4, "linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim")
     linear |= one(linear_num_key_heads=(1, 2), linear_num_value_heads=(2, 6), full_attention_interval=(2, 4))
     linear |= some(20, "shared_expert_intermediate_size")
+    conv = {"num_key_value_heads": kv_heads, "layer_types": random.Random(layers).choices(CONV_LAYERS, k=layers)}
+    conv |= {"conv_bias": heads % 2 == 0, "conv_L_cache": kv_heads + 1}
     config |= {
         "gpt2": one(n_inner=(None, 50)),
         "llama": gqa | flags("mlp_bias"),
@@ -117,6 +123,24 @@ def random_config(family: str, rng: random.Random) -> dict[str, Any]:
         "qwen3_next": linear | qwen_moe,
         "qwen3_5": linear | {"model_type": "qwen3_5_text"},
         "qwen3_5_moe": linear | experts | {"model_type": "qwen3_5_moe_text"},
+        "deepseek_v4": window
+        | shared
+        | some(9, "q_lora_rank", "o_lora_rank", "index_n_heads", "index_head_dim", "index_topk")
+        | one(head_dim=(16, 32), qk_rope_head_dim=(4,), o_groups=(1, heads), hc_mult=(2, 4), n_shared_experts=(1,))
+        | {"compress_ratios": rng.choices((0, 4, 128), k=layers), "intermediate_size": routed["moe_intermediate_size"]},
+        "lfm2": conv | flags("block_auto_adjust_ff_dim") | one(block_multiple_of=(8, 256)),
+        "lfm2_moe": conv | experts | one(num_dense_layers=(0, 2)),
+        "mimo_v2_flash": gqa
+        | window
+        | shared
+        | some(9, "v_head_dim")
+        | {"num_attention_heads": 2 * heads, "attention_bias": False},
+        "step3p7": gqa
+        | window
+        | shared
+        | some(20, "share_expert_dim")
+        | one(moe_layers_enum=("1,2,5", [3, 4]), attention_other_setting=(None, {"num_attention_heads": 4 * kv_heads}))
+        | {"layer_types": rng.choices(("full_attention", "sliding_attention"), k=layers)},
     }[family]
     if family in ROPE_CHECKED:
         config |= {"rope_scaling": rng.choice(ROPES)} | rng.choice(({}, {"rope_theta": 500.0}))
@@ -125,9 +149,18 @@ def random_config(family: str, rng: random.Random) -> dict[str, Any]:
 
 def measure(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """What transformers builds from a config, and the config as transformers would save it."""
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(values))
+    settings, builder = copy.deepcopy(values), transformers.AutoModelForCausalLM
+    if values["model_type"] in IN_VISION_MODELS:
+        outer = {
+            "model_type": settings.pop("model_type"),
+            "tie_word_embeddings": settings.get("tie_word_embeddings", False),
+        }
+        settings, builder = outer | {"text_config": settings}, transformers.AutoModelForImageTextToText
+    config = transformers.AutoConfig.for_model(**settings)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = builder.from_config(config)
+    for name in [name for name, _ in model.base_model.named_children() if "vis" in name or "projector" in name]:
+        delattr(model.base_model, name)
     named = dict(model.named_parameters())
     params = sum(weight.numel() for weight in named.values())
     chosen = values.get("top_k_experts") or values.get("num_experts_per_tok", 0)
@@ -146,15 +179,19 @@ def cached_elements(model: Any, config: Any) -> int:
     for name, module in model.named_modules():
         if not isinstance(module, torch.nn.Linear) and not name.endswith("c_attn"):
             continue
-        leaf = name.rpartition(".")[2]
+        leaf, parent = name.rpartition(".")[2], model.get_submodule(name.rpartition(".")[0])
         width = module.weight.shape[leaf == "c_attn"]
         if leaf in ("c_attn", "qkv_proj", "query_key_value"):
             width -= config.num_attention_heads * getattr(
                 config, "head_dim", config.hidden_size // config.num_attention_heads
             )
         elif leaf == "k_proj":
-            width *= 2
-        elif leaf not in ("kv_a_proj_with_mqa", "wk"):
+            values = getattr(parent, "v_proj", None)
+            width += values.weight.shape[0] if values else width
+        elif leaf == "kv_proj" and hasattr(parent, "compress_rate"):
+            total += -(-CONTEXT * parent.head_dim // parent.compress_rate)
+            continue
+        elif leaf not in ("kv_a_proj_with_mqa", "wk", "kv_proj"):
             continue
         layer = next(int(part) for part in name.split(".") if part.isdigit())
         total += width * min(CONTEXT, getattr(caches[layer], "sliding_window", CONTEXT))
@@ -177,7 +214,7 @@ def main() -> None:
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
-    families = [family for family in FAMILIES if family != "kimi_k2"]  # DeepSeek-V3 by another name.
+    families = [family for family in FAMILIES if family not in ALIASES]
     stored, wrong = [], 0
     for family in families:
         for trial in range(options.trials):

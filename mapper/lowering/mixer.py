@@ -55,7 +55,7 @@ def _attend(b: Builder, op: Mixer, queries: Buffer) -> None:
     """One latent cache that every head scores. A split operator divides the cached tokens between its stages."""
     fraction = len(b.shard.inner)
     features = cdiv(op.cache_features, b.columns)
-    capacity = cdiv(b.problem.context * fraction, MIXER_SLICES * b.rows)
+    capacity = cdiv(op.cached(b.problem.context) * fraction, MIXER_SLICES * b.rows)
     cache = b.keep("cache", "cache", b.problem.kv_dtype, (b.problem.batch, capacity, features))
     slots, most_slots = (
         cdiv(op.attended(span) * fraction, MIXER_SLICES * b.rows) for span in (b.work.span, b.problem.context)

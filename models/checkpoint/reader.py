@@ -75,7 +75,9 @@ def _find(
     folder: Path, stored: Mapping[str, StoredTensor], parameter: Parameter, fp8_blocks: list[tuple[int, int]]
 ) -> _Reader:
     candidates = sources(parameter)
-    for source in candidates:
+    # Where two layouts share a key, the shape tells them apart.
+    fitting = [source for source in candidates if source.key in stored and stored[source.key].shape == source.shape]
+    for source in fitting or candidates:
         if tensor := stored.get(source.key):
             if tensor.dtype in decoding.FP8:
                 return _fp8_reader(stored, source, fp8_blocks)

@@ -20,6 +20,10 @@ class Mixer(Op):
     outward: Tensor | None = None
     cache_features: int = 0
     """Elements cached for each token, shared by all heads."""
+    window: int = 0
+    """So many of the latest tokens are cached and read whole, beside the entries for all the tokens."""
+    compression: int = 1
+    """So many tokens make one entry of the cache. With 0 there is only the window."""
     fp8_token_bytes: int = 0
     """The bytes cached for each token in fp8, where they are more than one an element."""
     heads: int = 0
@@ -27,7 +31,7 @@ class Mixer(Op):
     value_features: int = 0
     """How many of the cached features are summed as values."""
     most_attended: int | None = None
-    """With sparse attention, the most cached tokens that a query reads."""
+    """With sparse attention, the most entries that a query reads beside the window."""
     recurrent_elements: int = 0
     """Recurrent state of one sequence."""
     conv_elements: int = 0
@@ -39,8 +43,12 @@ class Mixer(Op):
     def matrices(self) -> tuple[Tensor, ...]:
         return (*self.inward, *self.between, *([self.outward] if self.outward else []))
 
+    def cached(self, context: int, each: int = 1) -> int:
+        """Count the cache's entries, at a size of `each`. An entry that is not yet complete counts in proportion."""
+        return min(context, self.window) * each + (-(-context * each // self.compression) if self.compression else 0)
+
     def kv_elements(self, context: int) -> int:
-        return self.cache_features * context
+        return self.cached(context, self.cache_features)
 
     def state_elements(self) -> int:
         return self.recurrent_elements + self.conv_elements
@@ -50,14 +58,14 @@ class Mixer(Op):
 
     def kv_bytes(self, context: int, element_bytes: int) -> int:
         if element_bytes == 1 and self.fp8_token_bytes:
-            return self.fp8_token_bytes * context
+            return self.cached(context, self.fp8_token_bytes)
         return super().kv_bytes(context, element_bytes)
 
     def attended(self, context: int) -> int:
-        return min(context, self.most_attended or context)
+        return min(self.cached(context), self.window + (self.most_attended or context))
 
     def attention_macs(self, prefill: bool = False) -> int:
-        if prefill and self.value_features and self.outward and not self.most_attended:
+        if prefill and self.value_features and self.outward and not self.most_attended and not self.window:
             # For a prompt the latent is expanded into heads as narrow as the output's, plus the unsummed features.
             return 2 * self.outward.shape[-1] + self.heads * (self.cache_features - self.value_features)
         return self.heads * (self.cache_features + self.value_features)

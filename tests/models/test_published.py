@@ -92,6 +92,20 @@ def test_sparse_mla_in_fp8_keeps_its_rope_part_at_16_bits_and_its_scales():
     assert waferscale.inspect("deepseek-v3.2").kv_bytes_per_token == 61 * 2 * (576 + 128)
 
 
+def test_deepseek_v4_flash():
+    config = {"model_type": "deepseek_v4", "vocab_size": 129_280, "hidden_size": 4096, "num_hidden_layers": 43}
+    config |= {"num_attention_heads": 64, "head_dim": 512, "q_lora_rank": 1024, "o_lora_rank": 1024, "o_groups": 8}
+    config |= {"n_routed_experts": 256, "num_experts_per_tok": 6, "moe_intermediate_size": 2048, "hc_mult": 4}
+    config |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512, "sliding_window": 128}
+    config |= {"compress_ratios": [0, 0, *[4, 128] * 20, 4, 0], "expert_dtype": "fp4"}
+    result = waferscale.inspect(config | {"quantization_config": {"quant_method": "fp8"}}, context=4096, kv_dtype="fp8")
+    assert result.params == 284_332_230_231
+    assert result.kv_bytes == 584 * (43 * 128 + 21 * 1024 + 20 * 32) + 132 * 21 * 1024
+    assert 155e9 < result.weight_bytes < 156e9
+    small = {"num_hidden_layers": 4, "n_routed_experts": 6}
+    assert waferscale.map_model(config, set=small, objective="cores").timing.approximate
+
+
 def test_gemma_4_keeps_its_experts_outside_its_mlp():
     skipped = [f"model.language_model.layers.{n}.{part}*" for n in range(30) for part in ("mlp", "router", "self_attn")]
     spec = quantised("gemma-4-26b-a4b", {"quant_algo": "NVFP4", "ignore": skipped})
