@@ -157,6 +157,8 @@ CATALOG: dict[str, Builtin] = {
                        48, 2048, 16, 2, 256, 5120, 151936, 262144, **_moe(512, 10, 512), linear_num_value_heads=32),
     "qwen3.5-27b": _row("Qwen/Qwen3.5-27B", _QWEN35,
                        64, 5120, 24, 4, 256, 17408, 248320, 262144, linear_num_value_heads=48),
+    "qwen3.5-35b-a3b": _row("Qwen/Qwen3.5-35B-A3B", {**_QWEN35_MOE, "shared_expert_intermediate_size": 512},
+                       40, 2048, 16, 2, 256, 0, 248320, 262144, **_moe(256, 8, 512), linear_num_value_heads=32),
     "qwen3.5-397b-a17b": _row("Qwen/Qwen3.5-397B-A17B", _QWEN35_MOE,
                        60, 4096, 32, 2, 256, 0, 248320, 262144, **_moe(512, 10, 1024), linear_num_value_heads=64),
     "gpt-oss-20b": _row("openai/gpt-oss-20b", _GPT_OSS,
