@@ -211,10 +211,22 @@ class MeshProgram(MeshMemory):
             raise InputError(
                 f"Core {first(missing)} would send {source.name}, which it does not hold. {who_holds(theirs.cores)}"
             )
-        origin, ends = Origin(f"{verb} {source.name} {how}", verb), (source._buffer, target._buffer)
-        self._steps.append(kind(origin=origin, stage=0, source=ends[0], target=ends[1], columns=columns, rows=rows))
+        origin, sent, received = Origin(f"{verb} {source.name} {how}", verb), source._buffer, target._buffer
+        step = kind(origin=origin, stage=0, source=sent, target=received, columns=columns, rows=rows)
+        self._steps.append(replace(step, follows=self._joins_round(step)))
         if isinstance(target, Vector):
             self._holders[target] = replace(ours, cores=ours.cores | self._among(rows.receiving, columns.receiving))
+
+    def _joins_round(self, step: Permute) -> bool:
+        """Say whether the latest steps are a round of messages, none of which this one must wait for."""
+        for earlier in reversed(self._steps):
+            if not isinstance(earlier, Permute) or earlier.target in (step.source, step.target):
+                return False
+            if earlier.source is step.target or not earlier.colors()[1]:
+                return False
+            if not earlier.follows:
+                return True
+        return False
 
     def _among(self, rows: range, columns: range) -> Mask:
         cores = ~self._everywhere

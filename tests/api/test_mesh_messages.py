@@ -138,6 +138,17 @@ def test_the_busiest_link_bounds_a_shift_and_decides_a_straight_one(how):
     assert -(0.4 if how[1] else 0.02) < simulation["error"] < 0.02
 
 
+def test_independent_shifts_in_a_row_share_one_overhead():
+    mesh = Mesh(3, 3)
+    a, b, c = (mesh.array(name, 1) for name in "abc")
+    mesh.shift(a, b, dx=1)
+    once = mesh.run().by_cause["step_overhead"]
+    mesh.shift(a, c, dy=1)
+    assert mesh.run().by_cause["step_overhead"] == once > 0
+    mesh.shift(b, b, dx=1)
+    assert mesh.run().by_cause["step_overhead"] == 2 * once
+
+
 def test_a_long_program_prints_each_distinct_step_once():
     mesh = Mesh(3)
     array = mesh.array("a", 1)

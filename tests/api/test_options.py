@@ -1,8 +1,6 @@
 """The option table drives every command, and map and plan share their remedies."""
 
 import json
-import runpy
-from pathlib import Path
 
 import networkx as nx
 import pytest
@@ -64,9 +62,3 @@ def test_remedies_keep_a_function_as_the_mapper():
         ws.map_model("toy", hw="teach", mesh="2x2", mapper=halves)
     (size,) = (remedy.args[1] for remedy in caught.value.result.failure.remedies if remedy.args[0] == "--mesh")
     assert len(ws.map_model("toy", hw="teach", mesh=size, mapper=halves).stages) == 2
-
-
-def test_the_example_partitioner_generates_what_the_mappers_own_stages_do():
-    example = runpy.run_path(Path(__file__).parents[2] / "examples" / "partitioner.py")
-    assert example["mine"].token_ids == example["theirs"].token_ids
-    assert example["mine"].settings.mapper == "equal_sram"

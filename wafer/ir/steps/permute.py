@@ -6,8 +6,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from waferscale.wafer.ir.cost import Cost, message_cost
+from waferscale.wafer.ir.cost import Cost, kernel_cost, message_cost
 from waferscale.wafer.ir.memory import Axis, Buffer, Ints
+from waferscale.wafer.ir.operations import Add
 from waferscale.wafer.ir.program import Context, Region, Step, wavelets
 from waferscale.wafer.ir.routes import Pattern, Sends, crossings
 
@@ -46,7 +47,7 @@ class Permute(Step):
     """Each core whose column is a source of `columns`, and whose row is one of `rows`, sends its whole buffer.
 
     The messages leave together, so `source` and `target` may be one buffer. Each runs along its row and then along its
-    target's column. A core that gets no message keeps its target, and one that sends to itself makes a free copy.
+    target's column. A core that gets no message keeps its target, and one that sends to itself makes a copy.
     """
 
     kind: ClassVar[str] = "shift"
@@ -54,6 +55,8 @@ class Permute(Step):
     target: Buffer
     columns: Moves
     rows: Moves
+    follows: bool = False
+    """It is in one round with the permute before it, whose target it does not use, and shares that one's overhead."""
 
     def reads(self) -> tuple[Buffer, ...]:
         return (self.source,)
@@ -66,11 +69,14 @@ class Permute(Step):
         return int(wavelets(self.source.elements, self.source.bits, at.hardware))
 
     def cost(self, at: Context) -> Cost:
-        """Charge the fitted overhead of one round of a distributed GEMM, in which cores also meet their neighbours."""
-        routes, size = _routes(self.columns, self.rows), self.message(at)
-        if not routes.messages:
+        """Charge a round the fitted overhead of a distributed GEMM's round, in which cores also meet neighbours."""
+        routes, size, hardware = _routes(self.columns, self.rows), self.message(at), at.hardware
+        if not (self.columns.sources and self.rows.sources):
             return Cost()
-        return message_cost(routes.longest_hops, size, routes.busiest * size, at.hardware.shift_cycles, at.hardware)
+        if not routes.messages:  # A copy within each core takes as long as an addition.
+            return kernel_cost(Add(self.source, self.target), self.target.tokens, hardware)
+        overhead = 0 if self.follows else hardware.shift_cycles
+        return message_cost(routes.longest_hops, size, routes.busiest * size, overhead, hardware)
 
     def sends(self, at: Context) -> Sends:
         patterns = _patterns(self.columns, self.rows, at.regions[self.stage])
