@@ -46,7 +46,10 @@ MEASUREMENTS = (
     _fitted("llama-3.1-70b", "fp16", "h100", 4, 16, 1024, 1024, BATCH, 23559.7, _ARGONNE, "trtllm"),
     Measurement("llama-3.1-70b", "fp8", "h100", 2, 1, 5000, 500, FIRST_TOKEN, 406.77, _NIM),
     Measurement("llama-3.1-70b", "fp8", "h100", 2, 1, 5000, 500, TOKEN, 18.58, _NIM),
+    Measurement("llama-3.1-70b", "fp8", "h100", 2, 5, 5000, 500, TOKEN, 21.83, _NIM),
+    Measurement("llama-3.1-70b", "fp8", "h100", 2, 25, 5000, 500, TOKEN, 38.75, _NIM),
     Measurement("llama-3.1-70b", "fp8", "h100", 2, 50, 5000, 500, TOKEN, 59.73, _NIM),
+    Measurement("llama-3.1-70b", "fp8", "h100", 2, 1, 500, 2000, TOKEN, 18.91, _NIM),
     Measurement("mixtral-8x7b", "bf16", "h200", 2, 8, 32, 128, BATCH, 1917.44, _VLLM, "vllm"),
 )
 
