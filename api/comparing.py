@@ -7,10 +7,9 @@ from waferscale.api.deployments import hardware_list, kind_of, options_by_hardwa
 from waferscale.api.options import Options, arguments, file_name
 from waferscale.api.records import Viewable
 from waferscale.api.setup import ModelArgument
-from waferscale.api.summaries import routing_notes
 from waferscale.common.progress import Progress, quietly
 from waferscale.common.units import parse_number
-from waferscale.planner.deployment import GPU, WAFER
+from waferscale.planner.deployment import GPU, WAFER, routing_notes
 from waferscale.planner.frontier import Curve, pareto_curve
 
 _DEFAULT_HARDWARE = {WAFER: "wse3", GPU: "h100"}

@@ -1,26 +1,26 @@
 """Read the planner's options into deployments: a model and a workload on each kind of hardware, at its price."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from waferscale.api.lengths import LENGTHS, read_workload
 from waferscale.api.options import Options, arguments, file_name, options_of
 from waferscale.api.options import pricing as pricing_options
-from waferscale.api.options.option import AUTO, is_auto
 from waferscale.api.setup import ModelArgument, read_context, read_kv_dtype, read_model, resolve
 from waferscale.common.device_file import is_path
 from waferscale.common.errors import InputError
 from waferscale.common.flags import flag
 from waferscale.common.format import excerpt
-from waferscale.common.limits import MAX_CONTEXT, MAX_DEVICES, MAX_WAFERS
+from waferscale.common.limits import MAX_DEVICES, MAX_WAFERS
 from waferscale.common.names import choose, find, suggest
-from waferscale.common.units import parse_count, parse_number
+from waferscale.common.units import parse_count
 from waferscale.models.spec import ModelSpec
 from waferscale.planner.deployment import GPU, WAFER, Deployment, Speculation
 from waferscale.planner.gpu import ENGINES, Gpu, Parallelism, gpu_names, is_gpu, load_gpu, override_gpu
 from waferscale.planner.on_gpus import OnGpus
-from waferscale.planner.platform import Platform, Workload
+from waferscale.planner.platform import Platform
 from waferscale.planner.pricing import price_device, pricing_warnings
 from waferscale.planner.speculation import Speculating
 from waferscale.wafer.hardware.file import hardware_warnings, load_hardware, preset_names
@@ -29,7 +29,6 @@ from waferscale.wafer.hardware.spec import Hardware
 if TYPE_CHECKING:
     from waferscale.mapper.problem import MappingProblem
 
-_DEFAULT_LEN = 1024
 _DEGREES = ("tensor_parallel", "attention_dp", "expert_parallel")
 
 
@@ -117,7 +116,7 @@ def read_deployment(argument: ModelArgument, given: Mapping[str, Any]) -> Deploy
             warnings.append(f"{sizes}: they must share a tokenizer.")
     elif stray := sorted(options.keys() & {"draft_len", "acceptance"}):
         raise InputError(f"{flag(stray[0])} only matters with --draft MODEL.")
-    workload, devices = _workload(spec, options), options.value("devices")
+    workload, devices = read_workload(spec, options), options.value("devices")
     return Deployment(
         argument=argument,
         options=given,
@@ -146,50 +145,17 @@ def _platform(
         return OnGpus(spec, gpu, read_kv_dtype(spec, options), fixed, options.choice("engine", ENGINES)), spec, None
     # These bring in NumPy, which an answer about GPUs does without.
     from waferscale.api.summaries import CAUSES
+    from waferscale.mapper.problem import OBJECTIVES
     from waferscale.planner.on_wafers import OnWafers
 
     if callable(options.get("mapper")):
         raise InputError("A function as the mapper is for `map_model` and `run`: the planner makes its own mappings.")
-    problem = resolve(argument, map_options(options)).problem
-    objective = None if is_auto(options.get("objective", AUTO)) else problem.objective
-    return OnWafers(problem, objective, CAUSES), problem.spec, problem
-
-
-def _workload(spec: ModelSpec, options: Options) -> Workload:
-    workload = _lengths(spec, options)
-    prefix_len = cached_tokens(options.get("prefix_len", 0))(workload.prompt_len)
-    if prefix_len >= workload.prompt_len:
-        raise InputError(
-            f"--prefix-len {prefix_len:,} leaves nothing to compute of a prompt of {workload.prompt_len:,} tokens. "
-            "The prefix is part of --prompt-len."
-        )
-    return replace(workload, prefix_len=prefix_len)
-
-
-def cached_tokens(prefix_len: Any) -> Callable[[int], int]:
-    """Read `--prefix-len`, a count or a percentage, as a function of a prompt's length."""
-    if str(prefix_len).rstrip().endswith("%"):
-        share = parse_number(prefix_len, "--prefix-len", most=1)
-        return lambda prompt_len: min(round(share * prompt_len), prompt_len - 1)
-    tokens = parse_count(prefix_len, "--prefix-len", least=0, most=MAX_CONTEXT)
-    return lambda _: tokens
-
-
-def _lengths(spec: ModelSpec, options: Options) -> Workload:
-    """Of the context, the prompt and the output, those left out make up the others."""
-    users, context, prompt, output = map(options.value, ("batch", "context", "prompt_len", "output_len"))
-    if context is None:
-        usual = max(1, min(_DEFAULT_LEN, read_context(spec, None)[0] // 2))
-        prompt, output = prompt or usual, output or usual
-        return Workload(users, prompt, output, parse_count(prompt + output, "prompt and output", most=MAX_CONTEXT))
-    output = output or max(1, context - prompt if prompt else min(_DEFAULT_LEN, context // 2))
-    prompt = prompt or max(1, context - output)
-    if prompt + output > context:
-        raise InputError(
-            f"--context {context:,} cannot hold a prompt of {prompt:,} and an output of {output:,} tokens. "
-            "Raise it, or lower --prompt-len or --output-len."
-        )
-    return Workload(users, prompt, output, context)
+    # The platform takes the lengths from each workload that it is asked about.
+    shared = {
+        key: value for key, value in map_options(options).items() if key not in (*LENGTHS, "context", "objective")
+    }
+    problem = replace(resolve(argument, shared).problem, objective=options.choice("objective", OBJECTIVES))
+    return OnWafers(problem, CAUSES), problem.spec, problem
 
 
 def _speculation(draft: ModelSpec, options: Options) -> Speculation:

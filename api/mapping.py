@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from waferscale.api import summaries
 from waferscale.api.describe import core_map, list_steps
+from waferscale.api.lengths import shortened
 from waferscale.api.options import arguments, file_name
 from waferscale.api.records import DoesNotFit
 from waferscale.api.remedies import USEFUL_CONTEXT, Change, Request, shortfall
@@ -20,13 +21,15 @@ from waferscale.common.units import parse_core, parse_count
 from waferscale.mapper.capacity import largest_batch, longest_context
 from waferscale.mapper.cost_model import least_cycles
 from waferscale.mapper.diagnose import NoFit
-from waferscale.mapper.driver import fewest_wafers, fits
+from waferscale.mapper.driver import fewest_wafers, fits, mapper_of
 from waferscale.mapper.lowering.lower import decode_program
 from waferscale.mapper.problem import Mapping
 from waferscale.mapper.saved import contradictions
 from waferscale.mapper.schedule import Phase, decode_phase, prefill_phase
 from waferscale.models.graph import Graph
+from waferscale.planner.deployment import routing_notes
 from waferscale.planner.evidence import beyond_reported
+from waferscale.planner.on_wafers import more_wafers_note
 from waferscale.wafer.hardware.spec import Hardware
 
 Core = str | tuple[int, int] | tuple[int, int, int]
@@ -47,24 +50,33 @@ def map_model(
     """Map a model and report its SRAM, traffic and timing. No weights are read. Raises `DoesNotFit`."""
     setup = resolve(model, options)
     problem, prefill = setup.problem, choose(phase or "decode", ("decode", "prefill"), "--phase") == "prefill"
+    lengths = problem.lengths
     if prefill and position is not None:
-        raise InputError("--position is for --phase decode. A prompt's length is --context.")
-    cached = problem.context - 1 if position is None else parse_count(position, "--position", least=0)
+        raise InputError("--position is for --phase decode. A prompt's length is --prompt-len, or else --context.")
+    span = (lengths.prompt if prefill else lengths.mean_context) if lengths else problem.context
+    cached = span - 1 if position is None else parse_count(position, "--position", least=0)
     if cached >= problem.context:
         raise InputError(f"--position {cached:,} is past the context: it must be below --context, {problem.context:,}.")
     shown = read_core(core, problem.hardware, "--core")
     command = command_words(setup, phase=phase, position=position)
     mapping = place(setup, command)
 
-    decode = decode_phase(mapping, cached + 1, 1 if prefill else problem.batch)
-    phases = [prefill_phase(mapping, cached), decode] if prefill else [decode]
+    request = summaries.request_timing(mapping)
+    microbatch = request.microbatch if request else None
+    decode = decode_phase(mapping, cached + 1, 1 if prefill else problem.batch, microbatch)
+    phases = [decode]
+    if prefill:
+        prefix, plan = (request.prefix_len, (request.product, request.chunk_tokens)) if request else (0, None)
+        phases.insert(0, prefill_phase(mapping, cached - prefix, prefix, plan))
     timing = (
         summaries.prefill_timing(mapping, *phases)
         if prefill
         else summaries.decode_timing(mapping, decode, cached + 1, None)
     )
     traffic = summaries.traffic([run for each in phases for run in each.passes], cached)
-    result = MapResult(**mapped_fields(setup, command, mapping, phases, traffic, timing))
+    result = MapResult(**mapped_fields(setup, command, mapping, phases, traffic, replace(timing, request=request)))
+    if not setup.saved and (faster := mapper_of(problem).much_faster(problem.wafers or mapping.wafers)):
+        result = replace(result, notes=(more_wafers_note(mapping, *faster), *result.notes))
     return with_views(result, next(each for each in phases if each.passes), shown, program, simulate)
 
 
@@ -91,7 +103,10 @@ def place(setup: Setup, command: Sequence[str], least_context: int = 1, least_ba
     def smaller_workloads() -> Iterator[Change]:
         context = longest_context(problem, problem.context - 1)
         if context >= max(least_context, min(USEFUL_CONTEXT, problem.context // 2)):
-            yield f"shorten the context to {context:,} tokens, the longest that fits", {"context": context}
+            cut = {"context": context}
+            if lengths := problem.lengths:
+                cut = shortened(setup.chosen, lengths.prompt, lengths.output, lengths.prefix, context)
+            yield f"shorten the context to {context:,} tokens, the longest that fits", cut
         if (batch := largest_batch(problem, problem.batch - 1)) >= least_batch:
             yield f"hold a batch of {batch:,}, the largest that fits", {"batch": batch}
 
@@ -133,9 +148,9 @@ def mapped_fields(
 ) -> dict[str, Any]:
     """Return the fields of a `MapResult`."""
     problem, stages = setup.problem, summaries.stages(phases)
-    notes = _notes(mapping, timing, fewest=not problem.wafers and not setup.saved)
+    notes = _notes(mapping, timing)
     if traffic.basis == "modelled":
-        notes += summaries.routing_notes(problem.spec)
+        notes += routing_notes(problem.spec)
     return {
         "fits": True,
         **_common_fields(setup, command, notes),
@@ -204,8 +219,8 @@ def _common_fields(setup: Setup, command: Sequence[str], notes: Sequence[str]) -
     }
 
 
-def _notes(mapping: Mapping, timing: Timing, fewest: bool) -> list[str]:
-    notes, asked, prefill = [], mapping.problem.product, timing.prefill
+def _notes(mapping: Mapping, timing: Timing) -> list[str]:
+    notes, asked, prefill = [], mapping.problem.product, timing.prefill or timing.request
     if asked and prefill and prefill.chunk_tokens and prefill.product != asked:
         why = (
             "its buffers do not fit"
@@ -213,8 +228,6 @@ def _notes(mapping: Mapping, timing: Timing, fewest: bool) -> list[str]:
             else "routed and recurrent operators cannot follow its blocks"
         )
         notes.append(f"Prefill uses {prefill.product}, not {asked}: {why}.")
-    if fewest and mapping.wafers > 1 and mapping.problem.objective != "cores":
-        notes.append("These are the fewest wafers that fit. One more may be much faster.")
     if timing.colors.at_once > timing.colors.limit:
         notes.append(f"A step needs {timing.colors.at_once} colors and the hardware has {timing.colors.limit}.")
     if timing.phase == "decode" and (note := beyond_reported(mapping, timing.tokens_per_s)):

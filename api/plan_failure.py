@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from waferscale.api.deployments import command_words, read_deployment
+from waferscale.api.lengths import shortened
 from waferscale.api.options import Options
 from waferscale.api.options.option import AUTO
 from waferscale.api.records import DoesNotFit, Viewable
@@ -87,10 +88,7 @@ def _smaller_workloads(deployment: Deployment, replicas: int, copies_are_given: 
 
     if workload.context > USEFUL_CONTEXT and holds(context=USEFUL_CONTEXT):
         context = largest(lambda tokens: holds(context=tokens), USEFUL_CONTEXT, workload.context, _PRECISION)
-        change = {"context": context}
-        if deployment.options.keys() & {"prompt_len", "output_len"}:
-            output = min(workload.output_len, max(context // 2, context - workload.prompt_len))
-            change |= {"prompt_len": min(workload.prompt_len, context - output), "output_len": output}
+        change = shortened(deployment.options, workload.prompt_len, workload.output_len, workload.prefix_len, context)
         yield f"shorten the context to {context:,} tokens, the longest that fits", change
     if copies_are_given and workload.users > 1 and holds(users=1):
         users = largest(lambda count: holds(users=count), 1, workload.users, _PRECISION)

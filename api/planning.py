@@ -14,7 +14,16 @@ from waferscale.common.errors import InputError
 from waferscale.common.limits import MAX_CONTEXT
 from waferscale.common.progress import Progress, quietly
 from waferscale.common.units import parse_count, parse_number
-from waferscale.planner.deployment import Deployment, Point, Speculation, Target, point, rank_by_cost, total_and_bill
+from waferscale.planner.deployment import (
+    Deployment,
+    Point,
+    Speculation,
+    Target,
+    point,
+    rank_by_cost,
+    routing_notes,
+    total_and_bill,
+)
 from waferscale.planner.explain import Formula
 from waferscale.planner.platform import ReplicaMemory, Shortage
 from waferscale.planner.pricing import Assumption
@@ -105,6 +114,11 @@ def _plan(deployment: Deployment, replicas: Replicas, target: Target | None) -> 
     capacity = room(max(spec.max_context or MAX_CONTEXT, workload.context))
     total, costs = total_and_bill(deployment, replicas, deployment.workload.users)
     copy: dict[str, Any] = {"wafers": estimate.devices, "context": workload.context, "batch": workload.users}
+    copy |= {
+        "prompt_len": workload.prompt_len,
+        "output_len": workload.output_len,
+        "prefix_len": workload.prefix_len or None,
+    }
     map_command = None
     if deployment.problem:
         mapped = {**map_options(deployment.options), **copy, "objective": estimate.objective}
@@ -125,7 +139,7 @@ def _plan(deployment: Deployment, replicas: Replicas, target: Target | None) -> 
         target=target,
         assumptions=deployment.assumptions,
         formulas=(*estimate.formulas, *estimate.speed.formulas, total, *costs.formulas),
-        notes=(*spec.notes, *estimate.notes, *capacity.notes),
+        notes=(*spec.notes, *routing_notes(spec), *estimate.notes, *capacity.notes),
         warnings=deployment.warnings,
         command=command_words(
             deployment, devices=estimate.devices, replicas=replicas.count if replicas.count > 1 else None

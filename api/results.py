@@ -131,6 +131,22 @@ class Prefill:
 
 
 @dataclass(frozen=True)
+class RequestTiming:
+    """What each user of the batch sees in a closed loop of such requests. `plan` gives the same figures."""
+
+    prompt_len: int
+    output_len: int
+    prefix_len: int
+    microbatch: int
+    chunk_tokens: int
+    product: str
+    first_token_s: float
+    ms_per_token: float
+    """The TPOT includes other users' prompts."""
+    request_s: float
+
+
+@dataclass(frozen=True)
 class Timing:
     """Timing is always modelled. For the prefill phase, a token is a token of the prompt."""
 
@@ -151,6 +167,8 @@ class Timing:
     """These set it apart from the measurements that the cycle model is fitted to. With none, they cover it."""
     serving: tuple[Serving, ...]
     prefill: Prefill | None
+    request: RequestTiming | None = None
+    """`map` gives this when it is given a request's lengths."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from waferscale.api.lengths import LENGTHS, read_workload
 from waferscale.api.options import Options, options_of
 from waferscale.api.options.mapper import SCHEDULES
 from waferscale.api.options.option import AUTO
@@ -83,7 +84,7 @@ def read_saved(source: Any) -> SavedMapping | None:
 
 
 def resolve(argument: ModelArgument | None, options: Mapping[str, Any], command: str = "map") -> Setup:
-    from waferscale.mapper.problem import GEMM_ALGORITHMS, OBJECTIVES, STRATEGIES, MappingProblem
+    from waferscale.mapper.problem import GEMM_ALGORITHMS, OBJECTIVES, STRATEGIES, Lengths, MappingProblem
     from waferscale.wafer.hardware.file import hardware_warnings
     from waferscale.wafer.ir.collectives import ALGORITHMS
 
@@ -92,7 +93,8 @@ def resolve(argument: ModelArgument | None, options: Mapping[str, Any], command:
     for key in given:
         if saved and given.rows[key].steers:
             raise InputError(f"{flag(key)} steers the mapper, but --mapping has the stages already. Give one of them.")
-    chosen = Options(command, with_schedule({"wafers": AUTO, **saved.options} if saved else {}) | with_schedule(given))
+    stored = {"wafers": AUTO} | {key: saved.options[key] for key in saved.options if key in given.rows} if saved else {}
+    chosen = Options(command, with_schedule(stored) | with_schedule(given))
     flawless, repair = _hardware(chosen, saved)
     hardware = repair.hardware if repair else flawless
     if argument is not None:
@@ -102,7 +104,10 @@ def resolve(argument: ModelArgument | None, options: Mapping[str, Any], command:
         model = replace(model, spec=replace(model.spec, name=saved.name))
     else:
         raise InputError("Name a MODEL, such as llama-3.1-8b, or give --mapping. See `waferscale list`.")
-    context, warnings = read_context(model.spec, chosen.value("context"))
+    requested = bool(chosen.keys() & set(LENGTHS))
+    objective = chosen.choice("objective", OBJECTIVES) or ("request" if requested else "latency")
+    load = read_workload(model.spec, chosen) if requested or objective == "request" else None
+    context, warnings = read_context(model.spec, load.context if load else chosen.value("context"))
     warnings += hardware_warnings(hardware)
     region = chosen.value("region")
     if region and (region[0] > hardware.width or region[1] > hardware.height):
@@ -120,7 +125,8 @@ def resolve(argument: ModelArgument | None, options: Mapping[str, Any], command:
         wafers=chosen.value("wafers"),
         kv_dtype=read_kv_dtype(model.spec, chosen),
         activation_dtype=chosen.value("activation_dtype"),
-        objective=chosen.choice("objective", OBJECTIVES),
+        objective=objective,
+        lengths=Lengths(load.prompt_len, load.output_len, load.prefix_len) if load else None,
         region=region,
         layers_per_stage=chosen.value("layers_per_stage"),
         strategy=strategy,

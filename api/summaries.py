@@ -11,6 +11,7 @@ from waferscale.api.results import (
     Defects,
     Prefill,
     Rectangle,
+    RequestTiming,
     Serving,
     Settings,
     SramSummary,
@@ -19,13 +20,13 @@ from waferscale.api.results import (
     TrafficSummary,
 )
 from waferscale.api.setup import Setup
+from waferscale.mapper.batching import request_time
 from waferscale.mapper.problem import Mapping
 from waferscale.mapper.schedule import Phase, decode_phase, largest_microbatch
 from waferscale.mapper.sram_overhead import sram_overhead
-from waferscale.models.ops import Experts
 from waferscale.models.sizes import params
-from waferscale.models.spec import ModelSpec
 from waferscale.planner.evidence import projection
+from waferscale.planner.on_wafers import speed_of
 from waferscale.wafer.analysis.colors import count_colors
 from waferscale.wafer.analysis.traffic import Passes, analyse
 from waferscale.wafer.ir.program import Program, Region
@@ -69,13 +70,6 @@ def settings(setup: Setup) -> Settings:
 
 def defects(setup: Setup) -> Defects | None:
     return Defects(*(getattr(setup.repair, name) for name in Defects.__annotations__)) if setup.repair else None
-
-
-def routing_notes(spec: ModelSpec) -> list[str]:
-    """State what a modelled figure assumes of an MoE model's routers."""
-    if not any(isinstance(op, Experts) for op in spec.ops):
-        return []
-    return ["MoE routing is assumed to be balanced: every expert is equally likely. Skewed routing is not modelled."]
 
 
 def rectangle(name: str, region: Region) -> Rectangle:
@@ -190,6 +184,17 @@ def prefill_timing(mapping: Mapping, prompt: Phase, last: Phase) -> Timing:
         projection=projection(mapping, 1, prompt.product),
         serving=(),
         prefill=prefill,
+    )
+
+
+def request_timing(mapping: Mapping) -> RequestTiming | None:
+    if not (lengths := mapping.problem.lengths):
+        return None
+    batching, speed = request_time(mapping).batching, speed_of(mapping)
+    return RequestTiming(
+        *(lengths.prompt, lengths.output, lengths.prefix),
+        *(batching.microbatch, batching.chunk, batching.product),
+        *(speed.first_token_s, speed.ms_per_token, speed.request_s),
     )
 
 

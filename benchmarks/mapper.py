@@ -15,7 +15,7 @@ from dataclasses import replace
 from waferscale.api.setup import resolve
 from waferscale.mapper.driver import fewest_wafers, map_problem
 from waferscale.mapper.lowering.lower import decode_program
-from waferscale.mapper.problem import OBJECTIVES, MappingProblem
+from waferscale.mapper.problem import MappingProblem
 from waferscale.models.catalog import builtin_names
 from waferscale.wafer.analysis.timing import time_pass
 
@@ -42,7 +42,7 @@ def baselines(names: list[str]) -> None:
         problem = resolve(name, {"wafers": "auto"}).problem
         wafers = fewest_wafers(replace(problem, strategy="first-fit"))
         cells = [name, f"{fewest_wafers(problem)} ({wafers})"]
-        for objective in OBJECTIVES:
+        for objective in ("latency", "cores", "throughput"):
             asked = replace(problem, wafers=wafers, objective=objective)
             best = measure(asked)
             others = ("first-fit",) if objective == "cores" else ("first-fit", "random")

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from waferscale.common.bisection import largest, largest_near
 from waferscale.common.limits import MAX_BATCH, MAX_WAFERS
+from waferscale.mapper.batching import request_time
 from waferscale.mapper.driver import fits
-from waferscale.mapper.problem import MappingProblem
+from waferscale.mapper.problem import Mapping, MappingProblem
+from waferscale.mapper.stage_model import model_of
 
 _PRECISION = 0.02
 _USUAL_FILL = 0.94
@@ -21,6 +23,27 @@ def longest_context(problem: MappingProblem, most: int, known: int = 0) -> int:
 def largest_batch(problem: MappingProblem, most: int = MAX_BATCH, known: int = 0) -> int:
     """Find the largest batch from `known` up to `most` that fits, or 0."""
     return _largest(lambda batch: replace(problem, batch=batch), known, most)
+
+
+def room_in_place(mapping: Mapping, most_context: int, most_batch: int) -> tuple[int, int]:
+    """Find the longest context, and the largest batch, that these very stages hold beside their requests' buffers."""
+    problem, model, time = mapping.problem, model_of(mapping), request_time(mapping)
+    assert problem.lengths
+    batching, use, prefilled = time.batching, time.decode_pass, problem.lengths.prompt - 1
+
+    def holds(other: MappingProblem) -> bool:
+        prefill = not batching.chunk or model.fits(other, batching.chunk, prefilled, batching.product)
+        return prefill and model.fits(other, batching.microbatch, other.context)
+
+    spare = problem.hardware.usable_bytes - use.weight_bytes - time.buffer_bytes
+    growth = min((room / held for room, held in zip(spare, use.cache_bytes, strict=True) if held), default=1)
+    context, batch = problem.context, problem.batch
+    return (
+        largest_near(
+            lambda value: holds(replace(problem, context=value)), growth * context, context, most_context, _PRECISION
+        ),
+        largest_near(lambda value: holds(replace(problem, batch=value)), growth * batch, batch, most_batch, _PRECISION),
+    )
 
 
 def _largest(vary: Callable[[int], MappingProblem], known: int, most: int) -> int:

@@ -1,148 +1,128 @@
 """The bytes and cycles of a shard of an operator on every candidate shape, from its lowering rule."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from functools import cached_property, reduce
-from typing import Any, TypeAlias
+from functools import cached_property, lru_cache, reduce
 
 import numpy as np
-from numpy.typing import NDArray
 
 from waferscale.mapper.lowering.builder import Builder, Pass
 from waferscale.mapper.lowering.rules import RULES, build
-from waferscale.mapper.partition.coarsen import Cluster
-from waferscale.mapper.partition.strips import equal_strips, sides
 from waferscale.mapper.problem import MappingProblem, Shard
+from waferscale.mapper.shapes import Grid, Shapes
 from waferscale.wafer.ir.cost import link_latency_cycles, message_cost
-from waferscale.wafer.ir.memory import Buffer, Ints, fewest_cores, most
-from waferscale.wafer.ir.program import Region
+from waferscale.wafer.ir.memory import BITS, Buffer, Size, cdiv, most
 from waferscale.wafer.ir.steps import DistributedGemm
 
-Grid: TypeAlias = NDArray[Any]
-"""[rows, columns] of the candidate shapes."""
-
-_EVERY_SIDE = 32
-_SIDE_RATIO = 1.05
-"""Past `_EVERY_SIDE`, candidate sides are this far apart."""
+_NO_ROOM = 2**40
 
 
-class ShardCost:
-    """What one core needs for a shard, on each shape. It is timed on the first builder's pass, and has room for all."""
+class PassCosts:
+    """What each kind of shard needs for one pass, on each shape.
 
-    def __init__(self, builders: Sequence[Builder], shape: tuple[int, int]) -> None:
-        self.builder, self._zeros = builders[0], np.zeros(shape, np.int64)
-        self.resident_bytes = self._total(self.builder.resident)
-        self.scratch_bytes: Grid = np.max([self._scratch(b) for b in builders], axis=0)
+    Given several counts of `tokens`, every grid has a first axis for them. A `prefill` pass skips the LM head.
+    """
 
-    @cached_property
-    def cycles(self) -> Grid:
-        """The cycles for which the cores are busy."""
-        b = self.builder
-        return sum((step.cost(b.context).busy_cycles for step in b.steps), self._zeros + 0.0)
+    def __init__(
+        self,
+        problem: MappingProblem,
+        shapes: Shapes,
+        tokens: int | Sequence[int],
+        span: int,
+        prefill: str | None = None,
+    ) -> None:
+        """`prefill` is the pass's GEMM algorithm, or None for decode."""
+        self.problem, self.shapes, self._prefill = problem, shapes, prefill
+        counts = tokens if isinstance(tokens, int) else np.array(tokens)[:, None, None]
+        self.work = Pass(counts, span, prefill or "broadcast")
+        self._shape = (*np.shape(tokens), *shapes.shape)
+        self._built: dict[object, Builder] = {}
+        self._scratch: dict[object, Grid] = {}
+        self._activations = self._builder()
+        setting = problem.spec, problem.hardware, problem.context, problem.kv_dtype, problem.activation_dtype
+        sides = shapes.rows.tobytes(), shapes.columns.tobytes()
+        self._cycles = _shared_cycles(
+            setting, problem.reduce, sides, tuple(np.ravel(tokens)), self._shape, span, prefill
+        )
 
-    def _scratch(self, b: Builder) -> Grid:
-        """All of an operator's scratch at once, except that distributed GEMMs take turns with their moving buffers."""
-        moving = [self._total(step.writes()[1:]) for step in b.steps if isinstance(step, DistributedGemm)]
-        return np.asarray(self._total(b.scratch) - sum(moving) + np.max([self._zeros, *moving], axis=0))
-
-    def _total(self, buffers: Iterable[Buffer]) -> Grid:
-        return sum((buffer.bytes for buffer in buffers), self._zeros)
-
-
-class CostTable:
-    def __init__(self, problem: MappingProblem, span: int | None = None) -> None:
-        self.problem, span = problem, span or problem.context
-        self.passes = [
-            Pass(tokens, span) for tokens in sorted({min(problem.microbatch, problem.batch), problem.microbatch})
-        ]
-        if problem.product not in (None, "broadcast") and problem.can_shard_tokens:
-            self.passes.append(
-                Pass(1, span, str(problem.product))
-            )  # One token pads out to a block of one on every core.
-        self.rows, self.columns = _candidate_sides(problem)
-        self.shape = len(self.rows), len(self.columns)
-        self.cores: Grid = np.outer(self.rows, self.columns)
-        self._known: dict[object, ShardCost] = {}
-        self._room: dict[frozenset[str], Grid] = {}
-
-    def of(self, shard: Shard) -> ShardCost:
-        kind = shard.kind
-        if kind not in self._known:
-            builders = [b for b in self._builders() if not (b.shards_tokens and shard.op.output().record)]
-            for b in builders:
+    def built(self, shard: Shard) -> Builder:
+        if (b := self._built.get(kind := shard.kind)) is None:
+            b = self._built[kind] = self._builder()
+            if not (self._prefill and shard.op == self.problem.spec.ops[-1]):
                 build(b, shard)
-            self._known[kind] = ShardCost(builders, self.shape)
-        return self._known[kind]
+        return b
 
-    def room_bytes(self, clusters: Iterable[Cluster]) -> Grid:
-        """What a core has left once the activations of these clusters have their places."""
-        names = frozenset().union(*(cluster.activations for cluster in clusters))
-        if names not in self._room:
-            taken = reduce(most, (sum(b.activation(name).bytes for name in names) for b in self._builders()))
-            self._room[names] = np.broadcast_to(self.problem.hardware.usable_bytes - taken, self.shape)
-        return self._room[names]
+    def resident_bytes(self, shard: Shard) -> Grid:
+        return np.broadcast_to(_total(self.built(shard).resident), self._shape)
 
-    @cached_property
-    def shared_table_bytes(self) -> Grid | int:
-        """What a stage saves by holding both a tied head and its embedding."""
-        ops = self.problem.spec.ops
-        if ops[-1].owner == ops[-1].name:
-            return 0
-        table = self.of(Shard.whole(len(ops) - 1, ops[-1])).builder.loads[-1].tile
-        return np.asarray(sum(buffer.bytes for buffer in table.buffers))
+    def scratch_bytes(self, shard: Shard) -> Grid:
+        """Count all of an operator's scratch at once, except that distributed GEMMs take turns with their buffers."""
+        if (kind := shard.kind) not in self._scratch:
+            b, rows = self.built(shard), self.shapes.rows
+            moving = [_total(step.writes()[1:]) for step in b.steps if isinstance(step, DistributedGemm)]
+            scratch = _total(b.scratch) - sum(moving) + reduce(most, moving, 0)
+            if self._prefill and self.problem.lengths:
+                limit, prompt = RULES[type(shard.op)].longest_chunk, self.problem.lengths.prompt - 1
+                longest = np.array([[limit(shard.op, self.problem.context, each, prompt)] for each in rows.tolist()])
+                scratch = scratch + _NO_ROOM * (self.work.tokens > np.maximum(longest, 1))
+            self._scratch[kind] = np.broadcast_to(scratch, self._shape)
+        return self._scratch[kind]
+
+    def activation_bytes(self, names: frozenset[str]) -> Size:
+        unused = {self.problem.spec.ops[-1].writes} if self._prefill else set()
+        return _total(map(self._activations.activation, names - unused))
+
+    def cycles(self, shard: Shard) -> Grid:
+        """Give the cycles for which the cores are busy."""
+        if (kind := shard.kind) not in self._cycles:
+            b = self.built(shard)
+            busy = sum(step.cost(b.context).busy_cycles for step in b.steps)
+            self._cycles[kind] = np.broadcast_to(busy, self._shape).astype(np.float32)
+        return self._cycles[kind]
 
     @cached_property
     def transfer_cycles(self) -> Grid:
         """The cost of passing the residual to a neighbour of the same shape, before the real one is known."""
-        b, hardware = self._builders()[0], self.problem.hardware
-        length = b.activation("x").bytes / hardware.wavelet_bytes
-        hops = self.columns + self.columns // 2 * ("x" in self.problem.kept_on_roots)
+        problem, hardware, columns = self.problem, self.problem.hardware, self.shapes.columns
+        elements = self.work.tokens * cdiv(problem.spec.hidden, self.shapes.rows[:, None])
+        length = cdiv(elements * BITS[problem.activation_dtype], 8 * hardware.wavelet_bytes)
+        hops = columns + columns // 2 * ("x" in problem.kept_on_roots)
         return np.asarray(message_cost(hops, length, length, hardware.reduce_cycles, hardware).cycles)
 
-    def cycles(self, shard: Shard, region: Region) -> float:
-        """Look up a shard's cycles on one of the candidate shapes."""
-        return float(
-            self.of(shard).cycles[self.rows.searchsorted(region.rows), self.columns.searchsorted(region.columns)]
-        )
+    def _builder(self) -> Builder:
+        return Builder(self.problem, 0, self.shapes.rows[:, None], self.shapes.columns[None, :], self.work)
 
-    def exactly(self, width: int, height: int) -> Grid:
-        """The shapes that are this rectangle, either way round."""
-        rows, columns = self.rows[:, None], self.columns
-        return np.asarray(((rows == height) & (columns == width)) | ((rows == width) & (columns == height)))
 
-    @cached_property
-    def on_mesh(self) -> Grid:
-        rows, columns, (width, height) = self.rows[:, None], self.columns, sides(self.problem.hardware, vertical=True)
-        return np.asarray(((rows <= height) & (columns <= width)) | ((rows <= width) & (columns <= height)))
+@lru_cache(maxsize=24)
+def _shared_cycles(*setting: object) -> dict[object, Grid]:
+    """Cycles depend on neither the batch nor the wafers, so neighbouring problems price each kind of shard once."""
+    return {}
 
-    def _builders(self) -> list[Builder]:
-        return [Builder(self.problem, 0, self.rows[:, None], self.columns[None, :], work) for work in self.passes]
+
+def _total(buffers: Iterable[Buffer]) -> Size:
+    return sum(buffer.bytes for buffer in buffers)
+
+
+def promised_passes(problem: MappingProblem, shapes: Shapes) -> list[PassCosts]:
+    """List the passes for which every mapping keeps room. The first is the decode pass that objectives are timed on."""
+    sizes = sorted({min(problem.microbatch, problem.batch), problem.microbatch})
+    passes = [PassCosts(problem, shapes, tokens, problem.context) for tokens in sizes]
+    if problem.product not in (None, "broadcast") and problem.can_shard_tokens:
+        # One token pads out to a block of one on every core.
+        passes.append(PassCosts(problem, shapes, 1, problem.context, problem.product))
+    return passes
+
+
+def shared_table_bytes(decode: PassCosts) -> Size:
+    """Count what a stage saves by holding both a tied head and its embedding."""
+    ops = decode.problem.spec.ops
+    if ops[-1].owner == ops[-1].name:
+        return 0
+    return _total(decode.built(Shard.whole(len(ops) - 1, ops[-1])).loads[-1].tile.buffers)
 
 
 def least_cycles(problem: MappingProblem, span: int) -> float:
-    """A lower bound on a token: each operator on its own best shape, with endless SRAM and free transfers."""
-    table = CostTable(replace(problem, microbatch=1, product=None), span)
-    best: dict[ShardCost, float] = {}
-    total = link_latency_cycles(problem.hardware)  # Round through the host.
-    for index, op in enumerate(problem.spec.ops):
-        cost = table.of(Shard.whole(index, op))
-        if cost not in best:
-            best[cost] = float(cost.cycles[table.on_mesh].min())
-        total += best[cost]
-    return total
-
-
-def _candidate_sides(problem: MappingProblem) -> tuple[Ints, Ints]:
-    """Candidate row and column counts: a geometric series, the strips' widths, and the sides that pad least."""
-    longest = max(problem.hardware.width, problem.hardware.height)
-    steps = int(np.log(max(longest / _EVERY_SIDE, 1)) / np.log(_SIDE_RATIO)) + 1
-    series = np.concatenate(
-        [np.arange(1, _EVERY_SIDE + 1), np.geomspace(_EVERY_SIDE, max(longest, _EVERY_SIDE), steps + 1)]
-    )
-    common = [*(strips.width for strips in equal_strips(problem)), *(problem.region or ())]
-    spaced = np.union1d(np.rint(series).astype(np.int64), common)
-
-    coarse = np.union1d(spaced[spaced <= _EVERY_SIDE], [*spaced[::2], *common])
-    rows = np.union1d(fewest_cores(problem.spec.hidden, spaced), coarse)
-    columns = reduce(np.union1d, (RULES[type(op)].columns(op, spaced) for op in set(problem.spec.ops)), spaced)
-    return rows[rows <= longest], columns[columns <= longest]
+    """Bound a token from below: each operator on its own best shape, with endless SRAM and free transfers."""
+    shapes = Shapes(problem)
+    decode, ops = PassCosts(problem, shapes, 1, span), problem.spec.ops
+    best = {op: float(decode.cycles(Shard.whole(0, op))[shapes.on_mesh].min()) for op in set(ops)}
+    return link_latency_cycles(problem.hardware) + sum(best[op] for op in ops)  # It goes round through the host.

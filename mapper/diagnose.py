@@ -14,7 +14,7 @@ from waferscale.mapper.partition.strip_packing import tightest
 from waferscale.mapper.partition.strips import Layout, sides
 from waferscale.mapper.problem import MappingProblem, PlacedStage, title
 
-_PICTURED_WAFERS = 256
+PICTURED_WAFERS = 256
 """Past this much overflow, laying out the part that fits is slow and shows nothing."""
 
 
@@ -36,7 +36,8 @@ class NoFit(WaferscaleError):
         self.failure = failure
 
 
-def out_of_sram(problem: MappingProblem, wafers: int) -> Failure:
+def out_of_sram(problem: MappingProblem, wafers: int, candidates: CandidateStages | None) -> Failure:
+    """With `candidates`, the failure shows the stages that do fit."""
     hardware, available, weights = (
         problem.hardware,
         wafers * problem.wafer_bytes,
@@ -50,8 +51,7 @@ def out_of_sram(problem: MappingProblem, wafers: int) -> Failure:
         f"each has kept {hardware.code_reserve_bytes:,} B for code. It runs out at {subject}."
     )
     placed: tuple[PlacedStage, ...] = ()
-    if problem.least_wafers <= _PICTURED_WAFERS:
-        candidates = CandidateStages(problem, None)
+    if candidates:
         placed = place(candidates, [strip for strip in tightest(candidates) if strip.wafer < wafers])
     return Failure("total_sram", subject, problem.needed_bytes, available, message, placed)
 
@@ -71,7 +71,7 @@ def out_of_room(candidates: CandidateStages, layout: Layout, wafers: int) -> Fai
     gaps += [(strip.width, along - sum(slot.length for slot in strip.slots)) for strip in last_wafer]
     width, height = max(gaps, key=lambda gap: gap[0] * gap[1])[:: 1 if layout[0].vertical else -1]
     first = rest[0].slots[0]
-    subject = title(candidates.problem.spec, candidates.shards(first.start, first.stop))
+    subject = title(candidates.problem.spec, candidates.runs.merged(first.start, first.stop))
     needed, available = (
         cores * hardware.sram_bytes for cores in (sum(strip.width for strip in rest) * along, width * height)
     )
@@ -86,18 +86,19 @@ def out_of_room(candidates: CandidateStages, layout: Layout, wafers: int) -> Fai
 
 def _over_budget(candidates: CandidateStages, cluster: int, placed: tuple[PlacedStage, ...]) -> Failure:
     """A cluster that no rectangle can hold, shown on the one that comes closest."""
-    problem, table, shards = candidates.problem, candidates.table, candidates.shards(cluster, cluster + 1)
-    each = [table.of(shard) for shard in shards]
-    needed = sum(cost.resident_bytes for cost in each) + np.max([cost.scratch_bytes for cost in each], axis=0)
-    needed = needed + problem.hardware.sram_bytes - table.room_bytes([candidates.clusters[cluster]])
-    region = candidates.fixed(cluster, cluster + 1)
-    width, height = region or (problem.hardware.width, problem.hardware.height)
-    allowed = table.exactly(*region) if region else table.on_mesh
-    at = np.unravel_index(np.where(allowed, needed, needed.max() + 1).argmin(), table.shape)
+    problem, shapes, passes = candidates.problem, candidates.shapes, candidates.passes
+    shards, run = candidates.runs.merged(cluster, cluster + 1), candidates.runs.all[candidates.runs.kinds[cluster][0]]
+    buffers = [
+        each.activation_bytes(run.activations) + each.scratch_bytes(shard) for each in passes for shard in shards
+    ]
+    needed = problem.hardware.code_reserve_bytes + sum(map(passes[0].resident_bytes, shards)) + np.max(buffers, axis=0)
+    width, height = run.region or (problem.hardware.width, problem.hardware.height)
+    allowed = shapes.exactly(*run.region) if run.region else shapes.on_mesh
+    at = np.unravel_index(np.where(allowed, needed, needed.max() + 1).argmin(), shapes.shape)
     sizes = {
-        buffer.name: int(np.broadcast_to(buffer.bytes, table.shape)[at])
-        for shard, cost in zip(shards, each, strict=True)
-        for buffer in (*cost.builder.resident, *cost.builder.scratch)
+        buffer.name: int(np.broadcast_to(buffer.bytes, shapes.shape)[at])
+        for b in map(passes[0].built, shards)
+        for buffer in (*b.resident, *b.scratch)
     }
     largest = max(sizes, key=sizes.__getitem__)
     message = (

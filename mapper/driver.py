@@ -1,59 +1,130 @@
 """The mapper's entry points."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
 
 from waferscale.common.limits import MAX_WAFERS
-from waferscale.mapper.diagnose import NoFit, out_of_room, out_of_sram
-from waferscale.mapper.partition import baselines, equal_strips, slicing, strip_packing
-from waferscale.mapper.partition.candidates import CandidateStages
+from waferscale.mapper.cost_model import least_cycles, promised_passes
+from waferscale.mapper.diagnose import PICTURED_WAFERS, NoFit, out_of_room, out_of_sram
+from waferscale.mapper.partition import baselines, equal_strips, requests, slicing, strip_packing
+from waferscale.mapper.partition.candidates import CandidateStages, Term
 from waferscale.mapper.partition.place import place
-from waferscale.mapper.partition.scoring import Partitioner
+from waferscale.mapper.partition.relaxation import Relaxation
+from waferscale.mapper.partition.runs import Runs
+from waferscale.mapper.partition.scoring import Partitioner, Proposal, from_layout
 from waferscale.mapper.partition.strips import NEVER, Layout
 from waferscale.mapper.problem import Mapping, MappingProblem
+from waferscale.mapper.shapes import Shapes
 
 PARTITIONERS: tuple[Partitioner, ...] = equal_strips.propose, strip_packing.propose, baselines.propose, slicing.propose
+MUCH_FASTER = 1.5
+_FORECAST_ERROR = 1.1
+"""A forecast may overstate the best time by this factor."""
 
 
-def map_problem(problem: MappingProblem, partitioners: Sequence[Partitioner] = PARTITIONERS) -> Mapping:
-    """Give the best of the partitioners' proposals, or raise `NoFit`."""
-    problem, offered = problem.partitioned, problem.wafers or MAX_WAFERS
-    if problem.least_wafers > offered:
-        raise NoFit(out_of_sram(problem, offered))
-    candidates = CandidateStages(problem, "cores" if problem.objective == "cores" else "cycles")
-    wafers, layout = _pack(candidates, problem.wafers or problem.least_wafers)
-    if wafers > offered:
-        raise NoFit(out_of_room(candidates, layout or strip_packing.tightest(candidates), offered))
-    if layout and problem.strategy == "first-fit":
-        return Mapping(problem, place(candidates, layout))
-    proposals = (each for propose in partitioners for each in propose(candidates, problem.wafers or wafers))
-    best = min(proposals, key=lambda each: each.score(problem))
-    scattered = problem.strategy == "random" and best.strips
-    return Mapping(problem, place(*scattered, baselines.scatter(problem.seed)) if scattered else best.stages)
+class Mapper:
+    """Maps one problem onto any number of wafers, and prices its stages once. It ignores the problem's `wafers`."""
+
+    def __init__(self, problem: MappingProblem, partitioners: Sequence[Partitioner] = PARTITIONERS) -> None:
+        self.problem, self._partitioners = problem.partitioned, partitioners
+        self._best: dict[int, Proposal] = {}
+
+    def map(self, wafers: int | None) -> Mapping:
+        """Give the best of the partitioners' proposals on at most these wafers, or on the fewest. Raises `NoFit`."""
+        best = self._propose(self.wafers(wafers))
+        if self.problem.strategy == "random" and best.strips:
+            return Mapping(self.problem, place(*best.strips, baselines.scatter(self.problem.seed)))
+        return best.mapping
+
+    def wafers(self, offered: int | None) -> int:
+        """Return the wafers on offer, or else the fewest that fit. Raises `NoFit`."""
+        problem, most = self.problem, offered or MAX_WAFERS
+        if problem.least_wafers > most:
+            raise NoFit(
+                out_of_sram(problem, most, self._candidates if problem.least_wafers <= PICTURED_WAFERS else None)
+            )
+        wafers, layout = self._pack(offered or problem.least_wafers)
+        if wafers > most:
+            raise NoFit(out_of_room(self._candidates, layout or strip_packing.tightest(self._candidates), most))
+        return offered or wafers
+
+    def fewest(self) -> int | None:
+        """Count the fewest wafers that fit, without mapping. None if no number is enough."""
+        least = self.problem.least_wafers
+        return wafers if least <= MAX_WAFERS and (wafers := self._pack(least)[0]) <= MAX_WAFERS else None
+
+    def fits(self, wafers: int | None) -> bool:
+        least, most = self.problem.least_wafers, wafers or MAX_WAFERS
+        return least <= most and self._pack(wafers or least)[0] <= most
+
+    def forecast(self, wafers: int) -> float:
+        """Estimate the objective's value on these wafers without mapping. It is mostly a little low."""
+        if self.problem.objective == "request":
+            return requests.forecast_cycles(self._relaxation, wafers)
+        return equal_strips.lower_bound(self._candidates, wafers)
+
+    def much_faster(self, wafers: int) -> tuple[int, Mapping] | None:
+        """Map onto one or two more wafers, if that improves the objective by `MUCH_FASTER`."""
+        problem = self.problem
+        if problem.objective == "cores" or problem.strategy != "optimiser" or problem.region:
+            return None
+        enough, most = self._propose(wafers).goal / MUCH_FASTER, min(wafers + 2, MAX_WAFERS)
+        if problem.objective == "latency" and least_cycles(problem, problem.context) > enough:
+            return None
+        for more in range(wafers + 1, most + 1) if self.forecast(most) <= _FORECAST_ERROR * enough else ():
+            if self._propose(more).goal <= enough:
+                return more, self.map(more)
+        return None
+
+    @cached_property
+    def _runs(self) -> Runs:
+        return Runs(self.problem)
+
+    @cached_property
+    def _relaxation(self) -> Relaxation:
+        return Relaxation(self._runs)
+
+    @cached_property
+    def _candidates(self) -> CandidateStages:
+        """These stages keep the room that every mapping promises. Nothing is timed until a search asks."""
+        passes = promised_passes(self.problem, Shapes(self.problem))
+        return CandidateStages(self._runs, passes, () if self.problem.objective == "cores" else [Term(passes[0])])
+
+    def _pack(self, enough: int) -> tuple[int, Layout | None]:
+        """Give the fewest wafers, or any count up to `enough`, and their layout unless equal strips will do."""
+        candidates, naive = self._candidates, self.problem.strategy == "first-fit"
+        equal = NEVER if naive else int(equal_strips.wafers_needed(candidates).min())
+        if equal <= enough:
+            return equal, None
+        layout = baselines.first_fit(candidates) if naive else strip_packing.tightest(candidates)
+        wafers = candidates.wafers(layout)
+        return (equal, None) if equal <= wafers and equal < NEVER else (wafers, layout)
+
+    def _propose(self, wafers: int) -> Proposal:
+        def proposals(candidates: CandidateStages) -> Iterator[Proposal]:
+            return (each for propose in self._partitioners for each in propose(candidates, wafers))
+
+        if wafers not in self._best:
+            if self.problem.strategy == "first-fit":
+                best = from_layout(self._candidates, baselines.first_fit(self._candidates))
+            elif self.problem.objective == "request":
+                best = requests.best_proposal(self._relaxation, self._candidates, wafers, proposals)
+            else:
+                best = min(proposals(self._candidates), key=lambda each: each.score)
+            self._best[wafers] = best
+        return self._best[wafers]
+
+
+mapper_of = lru_cache(maxsize=1)(Mapper)
+
+
+def map_problem(problem: MappingProblem) -> Mapping:
+    return mapper_of(problem).map(problem.wafers)
 
 
 def fewest_wafers(problem: MappingProblem) -> int | None:
-    """Count the fewest wafers that `map_problem` could use, without mapping. None if no number is enough."""
-    wafers = (
-        _pack(CandidateStages(problem, None), problem.least_wafers)[0] if problem.least_wafers <= MAX_WAFERS else NEVER
-    )
-    return wafers if wafers <= MAX_WAFERS else None
+    return Mapper(problem).fewest()
 
 
 def fits(problem: MappingProblem) -> bool:
-    """Say whether `map_problem` would succeed."""
-    offered = problem.wafers or MAX_WAFERS
-    return (
-        problem.least_wafers <= offered
-        and _pack(CandidateStages(problem, None), problem.wafers or problem.least_wafers)[0] <= offered
-    )
-
-
-def _pack(candidates: CandidateStages, enough: int) -> tuple[int, Layout | None]:
-    """Give the fewest wafers, or any count up to `enough`, and their layout unless equal strips will do."""
-    naive = candidates.problem.strategy == "first-fit"
-    equal = NEVER if naive else int(equal_strips.wafers_needed(candidates).min())
-    if equal <= enough:
-        return equal, None
-    layout = baselines.first_fit(candidates) if naive else strip_packing.tightest(candidates)
-    wafers = candidates.wafers(layout)
-    return (equal, None) if equal <= wafers and equal < NEVER else (wafers, layout)
+    return Mapper(problem).fits(problem.wafers)

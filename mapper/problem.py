@@ -14,7 +14,7 @@ from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.memory import BITS
 from waferscale.wafer.ir.program import Region
 
-OBJECTIVES = ("latency", "cores", "throughput")
+OBJECTIVES = ("latency", "cores", "throughput", "request")
 STRATEGIES = ("optimiser", "first-fit", "random")
 GEMM_ALGORITHMS = ("broadcast", "meshgemm", "cannon", "summa")
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from waferscale.common.progress import Progress
+from waferscale.models.ops import Experts
 from waferscale.models.spec import ModelSpec
 from waferscale.planner.cost import Bill, Pricing, bill, request_cost
 from waferscale.planner.explain import Formula, formula
@@ -76,6 +77,8 @@ class Point:
     """This is one user's speed, 1 / TPOT, with the delay of other users' prompts."""
     total_tokens_per_s: float
     limit: str
+    projection: tuple[str, ...] = ()
+    """These set it apart from the measurements that its model is fitted to. With none, they cover it."""
     power_w: float | None
     joules_per_token: float | None
     usd_per_hour: float | None
@@ -97,6 +100,13 @@ class Target:
     """If the target is not met, the plan is the fastest that was found."""
     candidates: tuple[Point, ...]
     """These are the best of each kind of hardware, with the chosen one first."""
+
+
+def routing_notes(spec: ModelSpec) -> list[str]:
+    """State what a modelled figure assumes of an MoE model's routers."""
+    if not any(isinstance(op, Experts) for op in spec.ops):
+        return []
+    return ["MoE routing is assumed to be balanced: every expert is equally likely. Skewed routing is not modelled."]
 
 
 def point(deployment: Deployment, replicas: Replicas, users: int | None = None) -> Point:
@@ -125,6 +135,7 @@ def point(deployment: Deployment, replicas: Replicas, users: int | None = None) 
         tokens_per_s=speed.tokens_per_s,
         total_tokens_per_s=total.value,
         limit=estimate.limit,
+        projection=estimate.projection,
         power_w=costs.power_w,
         joules_per_token=costs.joules_per_token,
         usd_per_hour=costs.usd_per_hour,

@@ -1,64 +1,61 @@
 """Serving on wafers. Every figure comes from the mapper and the cycle model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
-from waferscale.common.limits import MAX_WAFERS
-from waferscale.mapper.capacity import largest_batch, longest_context
+from waferscale.common.format import counted, format_seconds
+from waferscale.common.limits import MAX_BATCH, MAX_WAFERS
+from waferscale.mapper.batching import request_time
+from waferscale.mapper.capacity import largest_batch, longest_context, room_in_place
 from waferscale.mapper.diagnose import NoFit
-from waferscale.mapper.driver import fewest_wafers, fits, map_problem
-from waferscale.mapper.problem import Mapping, MappingProblem
-from waferscale.mapper.schedule import Phase, decode_phase, prefill_phase
+from waferscale.mapper.driver import Mapper
+from waferscale.mapper.problem import Lengths, Mapping, MappingProblem
+from waferscale.mapper.schedule import decode_phase
+from waferscale.planner.evidence import projection
 from waferscale.planner.explain import formula
+from waferscale.planner.pipeline import Pipeline
 from waferscale.planner.platform import Capacity, ReplicaMemory, ServingEstimate, Shortage, Workload
 from waferscale.planner.speed import Speed
+from waferscale.wafer.ir.cost import Cost
 
 _SHARED_STAGE = "the slowest stage, which all users share"
-_CROWDED = "The SRAM is nearly full, which leaves the mapper little choice. One more wafer may be much faster."
-_CROWDED_FILL = 0.85
 
 
 @dataclass(frozen=True)
 class OnWafers:
     template: MappingProblem
-    """Its context, batch and wafers are replaced for each question."""
-    objective: str | None
-    """None takes whichever of `latency` and `throughput` serves each user faster."""
+    """Its context, batch and lengths are replaced for each question."""
     causes: dict[str, str]
     """The cycle model's causes, in words."""
 
-    def problem(self, workload: Workload, devices: int | None) -> MappingProblem:
-        return replace(self.template, context=workload.context, batch=workload.users, wafers=devices)
+    @cached_property
+    def _mapper(self) -> Callable[[Workload], Mapper]:
+        """Questions about one workload on several counts of wafers share a mapper."""
+
+        @lru_cache(maxsize=3)
+        def mapper(load: Workload) -> Mapper:
+            lengths = Lengths(load.prompt_len, load.output_len, load.prefix_len)
+            return Mapper(replace(self.template, context=load.context, batch=load.users, lengths=lengths))
+
+        return mapper
 
     def fewest(self, workload: Workload) -> int | None:
-        return fewest_wafers(self.problem(workload, None))
+        return self._mapper(workload).fewest()
 
     def fits(self, workload: Workload, devices: int) -> bool:
-        return fits(self.problem(workload, devices))
+        return self._mapper(workload).fits(devices)
 
     def serve(self, workload: Workload, devices: int | None) -> ServingEstimate:
-        # A lone user never queues for a stage, so nothing beats the least pipeline latency.
-        objective = self.objective or ("latency" if workload.users == 1 else "throughput")
-        problem = replace(self.problem(workload, devices), objective=objective)
-        mapping = _mapped(problem)
-        decode = decode_phase(mapping, workload.mean_context, workload.users)
-        estimate = self._estimate(mapping, decode, workload)
-        if self.objective or workload.users == 1 or decode.tpot_cycles > decode.times[0].cycles:
-            return estimate
-        # No user queues, so fewer and longer stages may pay.
-        mapping = _mapped(replace(problem, objective="latency", wafers=estimate.devices))
-        other = decode_phase(mapping, workload.mean_context, workload.users)
-        # A prompt is slow to time. It blocks for about as much longer as the stages are busier, and half that is safe.
-        busier = max(1.0, other.stage_cycles.max() / decode.stage_cycles.max() / 2)
-        if (
-            other.tpot_cycles / problem.hardware.clock_hz + busier * estimate.speed.other_prompts_s
-            >= estimate.speed.token_s
-        ):
-            return estimate
-        return min(estimate, self._estimate(mapping, other, workload), key=lambda each: each.speed.token_s)
+        mapper = self._mapper(workload)
+        try:
+            wafers = mapper.wafers(devices)
+        except NoFit as error:
+            raise Shortage(**vars(error.failure)) from None
+        return self._estimate(mapper.map(wafers), workload, wafers)
 
     def capacity(self, workload: Workload, devices: int, most_context: int) -> Capacity:
-        problem = self.problem(workload, devices)
+        problem = replace(self._mapper(workload).problem, wafers=devices)
         return Capacity(
             longest_context(problem, most_context, problem.context), largest_batch(problem, known=problem.batch)
         )
@@ -66,73 +63,108 @@ class OnWafers:
     def sizes(self, fewest: int) -> Sequence[int]:
         return sorted({min(count, MAX_WAFERS) for count in (fewest, fewest + 1, -(-3 * fewest // 2), 2 * fewest)})
 
-    def _estimate(self, mapping: Mapping, decode: Phase, workload: Workload) -> ServingEstimate:
-        problem, latency = mapping.problem, decode.times[0]
-        clock, devices = problem.hardware.clock_hz, problem.wafers or mapping.wafers
-        prompt = prefill_phase(mapping, workload.prompt_len - 1)
-        # While a prompt streams through, its slowest stage is full, and every other user's token must pass that stage.
-        blocking = float(prompt.stage_cycles.max()) if prompt.passes else 0.0
-        speed = Speed(
-            workload.users,
-            workload.output_len,
-            step_s=decode.tpot_cycles / clock,
-            prompt_s=prompt.fill_cycles / clock,
-            blocking_s=blocking / clock,
-        )
-        memory = _memory(decode, devices)
-        causes = {cause: cycles for cause, cycles in latency.by_cause.items() if cycles}
+    def _estimate(self, mapping: Mapping, workload: Workload, devices: int) -> ServingEstimate:
+        problem, time, speed = mapping.problem, request_time(mapping), speed_of(mapping)
+        clock, memory = problem.hardware.clock_hz, _memory(mapping, devices)
+        totals = zip(Cost._fields, time.decode_pass.by_cause.sum(axis=0).tolist(), strict=True)
+        causes = {cause: cycles for cause, cycles in totals if cycles}
         parts_s = {self.causes[cause]: cycles / clock for cause, cycles in causes.items()}
         known = {
             "sram": memory.capacity_bytes,
             "weights": memory.weight_bytes,
             "cache": memory.cache_bytes,
             "reserve": memory.reserve_bytes,
-            "pipeline_latency": latency.cycles,
-            "busiest_stage": float(decode.stage_cycles.max()),
-            "prompt_fill": prompt.fill_cycles,
-            "prompt_busiest_stage": blocking,
+            "pipeline_latency": time.latency,
+            "busiest_stage": float(time.decode.max()),
+            "step": speed.step_s,
+            "shared_stage": time.busy,
+            "prompt_fill": time.fill,
+            "prompt_busiest_stage": time.blocking,
             "clock": clock,
         }
         formulas = (
             formula("headroom", "sram - weights - cache - reserve", known, memory.headroom_bytes, "B"),
-            formula("pipeline_latency", " + ".join(causes), causes, latency.cycles, "cycles"),
+            formula("pipeline_latency", " + ".join(causes), causes, time.latency, "cycles"),
             formula("step", "max(pipeline_latency, busiest_stage) / clock", known, speed.step_s, "s"),
+            *([formula("idle", "step - shared_stage / clock", known, speed.idle_s, "s")] if speed.idle_s else []),
             formula("prompt", "prompt_fill / clock", known, speed.prompt_s, "s"),
             formula("blocking", "prompt_busiest_stage / clock", known, speed.blocking_s, "s"),
         )
-        stages = f"{len(mapping.stages):,} stages" if len(mapping.stages) > 1 else "1 stage"
+        layout = [counted(len(mapping.stages), "stage"), f"{problem.objective} objective"]
+        if problem.batch > 1:
+            layout.append(f"microbatch {time.batching.microbatch:,}")
+        if time.batching.chunk:
+            layout.append(f"prefill chunk {time.batching.chunk:,}")
         idle = f"The best mapping uses {mapping.wafers:,} of the {devices:,} wafers. All of them are paid for."
-        crowded = problem.needed_bytes > _CROWDED_FILL * devices * problem.wafer_bytes
         return ServingEstimate(
             workload=workload,
             devices=devices,
-            layout=f"{stages}, {problem.objective} objective",
+            layout=", ".join(layout),
             objective=problem.objective,
             memory=memory,
             speed=speed,
-            limit=speed.limit({_SHARED_STAGE: speed.step_s} if decode.tpot_cycles > latency.cycles else parts_s),
+            limit=speed.limit({_SHARED_STAGE: speed.step_s} if time.step > time.latency else parts_s),
             formulas=formulas,
-            notes=tuple(note for note, holds in ((idle, mapping.wafers < devices), (_CROWDED, crowded)) if holds),
+            notes=(idle,) if mapping.wafers < devices else (),
             verify_s=lambda tokens: _verify_cycles(mapping, workload, tokens) / clock,
+            room=lambda most_context: self._room(mapping, workload, devices, most_context),
+            projection=projection(mapping, workload.users, time.batching.product if time.batching.chunk else None),
+            pipeline=Pipeline(mapping),
         )
 
+    def _room(self, mapping: Mapping, workload: Workload, devices: int, most_context: int) -> Capacity:
+        """Find what these very stages hold, and remark on what other mappings would hold or give."""
+        context, users = room_in_place(mapping, most_context, MAX_BATCH)
+        notes, afresh = [], self.capacity(workload, devices, most_context)
+        if afresh.most_users > users or afresh.longest_context > context:
+            notes.append(
+                f"The room is that of this mapping. Mapped anew, a replica's wafers hold "
+                f"{counted(max(afresh.most_users, users), 'user')}, "
+                f"or a context of {max(afresh.longest_context, context):,} tokens."
+            )
+        if faster := self._mapper(workload).much_faster(devices):
+            notes.append(more_wafers_note(mapping, *faster))
+        return Capacity(context, users, tuple(notes))
 
-def _mapped(problem: MappingProblem) -> Mapping:
-    try:
-        return map_problem(problem)
-    except NoFit as error:
-        raise Shortage(**vars(error.failure)) from None
 
-
-def _memory(decode: Phase, wafers: int) -> ReplicaMemory:
-    program = decode.passes[0].program
-    hardware, cores = program.hardware, wafers * program.hardware.cores
-    weights, cache = (
-        sum(stage.bytes_of(use) * stage.region.cores for stage in program.stages) for use in ("weights", "cache")
+def speed_of(mapping: Mapping) -> Speed:
+    """Give what the users see of a mapping whose problem has the lengths of their requests."""
+    time, clock = request_time(mapping), mapping.problem.hardware.clock_hz
+    return Speed(
+        time.users,
+        time.output,
+        step_s=time.step / clock,
+        prompt_s=time.fill / clock,
+        blocking_s=time.blocking / clock,
+        idle_s=time.idle / clock,
     )
-    used = sum((stage.end - hardware.code_reserve_bytes) * stage.region.cores for stage in program.stages)
-    reserve = used - weights - cache + cores * hardware.code_reserve_bytes
-    capacity = cores * hardware.sram_bytes
+
+
+def more_wafers_note(mapping: Mapping, wafers: int, faster: Mapping) -> str:
+    """Compare a mapping with a much faster one on more wafers, by the figure that its objective improves."""
+    problem = mapping.problem
+    if problem.objective == "request":
+        old, new = speed_of(mapping), speed_of(faster)
+        gain = old.request_s / new.request_s
+        figures = f"{new.tokens_per_s:,.0f} tokens/s for each user, and a TTFT of {format_seconds(new.first_token_s)}"
+        return f"On {wafers:,} wafers a request is {gain:.1f} times as fast: {figures}."
+    phases = [decode_phase(each, problem.context, problem.batch) for each in (mapping, faster)]
+    if problem.objective == "throughput":
+        whose, rates = "with every stage kept busy", [phase.chunk / max(phase.times[0].stages) for phase in phases]
+    else:
+        whose, rates = "for each user", [1 / phase.tpot_cycles for phase in phases]
+    figure = f"{rates[1] * problem.hardware.clock_hz:,.0f} tokens/s {whose}"
+    return f"On {wafers:,} wafers decode is {rates[1] / rates[0]:.1f} times as fast: {figure}."
+
+
+def _memory(mapping: Mapping, wafers: int) -> ReplicaMemory:
+    hardware, use = mapping.problem.hardware, request_time(mapping).decode_pass
+    cores = [stage.region.cores for stage in mapping.stages]
+    weights, cache, buffers = (
+        int(each @ cores) for each in (use.weight_bytes, use.cache_bytes, request_time(mapping).buffer_bytes)
+    )
+    reserve = buffers + wafers * hardware.cores * hardware.code_reserve_bytes
+    capacity = wafers * hardware.cores * hardware.sram_bytes
     return ReplicaMemory("all wafers", capacity, weights, cache, reserve, capacity - weights - cache - reserve)
 
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from waferscale.common.errors import WaferscaleError
 from waferscale.planner.explain import Formula
 from waferscale.planner.speed import Speed
+
+if TYPE_CHECKING:
+    from waferscale.planner.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class ServingEstimate:
     """The time of a step that scores this many tokens for each user."""
     room: Callable[[int], Capacity] | None = field(default=None, repr=False, compare=False)
     """Finds what this very layout holds, up to a longest context, if that differs from what its devices could."""
+    pipeline: "Pipeline | None" = field(default=None, repr=False, compare=False)
+    """On wafers, this times any pass stage by stage."""
 
     @property
     def paid_devices(self) -> int:

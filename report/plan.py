@@ -11,7 +11,7 @@ from waferscale.api.planning import Plan
 from waferscale.common.format import counted, format_seconds
 from waferscale.planner.deployment import Target
 from waferscale.report.figures import PointTable, assumption_table, devices, dollars, request_prices
-from waferscale.report.text import BLANK, line, notes, number, remedy_list, rows, size
+from waferscale.report.text import BLANK, evidence, line, notes, number, remedy_list, rows, size
 
 
 def render(result: Plan | PlanFailure, explain: bool = False) -> RenderableType:
@@ -61,6 +61,7 @@ def _figures(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Each user", f"{number(plan.tokens_per_s)} tokens/s, TPOT {format_seconds(plan.ms_per_token / 1000)}"
     yield "All users", f"{number(plan.total_tokens_per_s)} tokens/s"
     yield "Limit", plan.limit
+    yield "Evidence", evidence(plan.projection)
     if draft := plan.speculation:
         own = counted(plan.total_devices - plan.replicas * plan.devices, "more device")
         yield "Draft", f"{draft.draft} on {own}: {draft.draft_len} tokens a round, {draft.acceptance:.0%} accepted"

@@ -152,6 +152,14 @@ def _timing(result: MapResult) -> Iterator[str]:
         chunks = f" ({prefill.product}, {prefill.chunk_tokens:,} at a time)" if prefill.chunk_tokens else ""
         prompt = counted(prefill.prompt_tokens, "token")
         yield f"TTFT {format_seconds(prefill.first_token_s)}, for a prompt of {prompt}{chunks}"
+    if request := timing.request:
+        cached = f" ({request.prefix_len:,} cached)" if request.prefix_len else ""
+        chunks = f", prefill chunk {request.chunk_tokens:,} by {request.product}" if request.chunk_tokens else ""
+        yield (
+            f"a request of {request.prompt_len:,}{cached} + {request.output_len:,} tokens takes "
+            f"{format_seconds(request.request_s)}: TTFT {format_seconds(request.first_token_s)}, "
+            f"TPOT {format_seconds(request.ms_per_token / 1000)} (microbatch {request.microbatch:,}{chunks})"
+        )
     yield f"colors: {colors.at_once} of {colors.limit} at once; {colors.static} would keep every route set up"
 
 

@@ -11,7 +11,7 @@ from itertools import product
 
 from small_problems import mesh, random_config
 
-from waferscale.mapper.driver import PARTITIONERS, map_problem
+from waferscale.mapper.driver import PARTITIONERS, Mapper
 from waferscale.mapper.lowering.builder import Builder, Pass
 from waferscale.mapper.lowering.lower import crossing, decode_program
 from waferscale.mapper.lowering.rules import build
@@ -44,7 +44,7 @@ def gaps(problem):
     """Each solver's excess over the optimum."""
     found = {}
     for name, partitioners in SOLVERS.items():
-        mapping = map_problem(problem, partitioners)
+        mapping = Mapper(problem, partitioners).map(1)
         busy = time_pass(decode_program(mapping, 1, problem.context)).stages
         found[name] = {"latency": sum(busy), "cores": mapping.cores, "throughput": max(busy)}[problem.objective]
     best = optimum(problem, min(found.values()))

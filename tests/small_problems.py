@@ -62,7 +62,7 @@ def random_problem(rng):
         batch=rng.randint(1, 3),
         wafers=rng.choice([1, None, None, None]),
         kv_dtype="fp32",
-        objective=rng.choice(OBJECTIVES),
+        objective=rng.choice(OBJECTIVES[:3]),
         region=rng.choice([None] * 5 + [(rng.randint(1, width), rng.randint(1, height))]),
         layers_per_stage=rng.choice([None] * 4 + [1, 2]),
         strategy=rng.choice(["optimiser"] * 4 + ["first-fit", "random"]),

@@ -10,9 +10,13 @@ SCHEDULES = {"waferllm": {"reduce": "two-phase", "activation_dtype": "fp16", "pr
 
 _mapper = partial(Option, commands=(*MAPPING, *PLANNING), only_for="wafer", saved=True)
 _layout = partial(_mapper, steers=True, constrains=True)
+_objective = partial(_mapper, "objective", "NAME", steers=True)
 
 ROWS = (
-    _mapper("objective", "NAME", "latency, cores or throughput.", default="latency", steers=True),
+    _objective(
+        "latency, cores, throughput or request. Default: latency; with a request's lengths, request.", commands=MAPPING
+    ),
+    _objective("request, latency, cores or throughput.", default="request", commands=PLANNING),
     _layout("region", "WxH", "Give each stage that holds layers this rectangle.", or_auto(parse_mesh)),
     _layout("layers_per_stage", "N", "Put this many whole layers in each stage.", or_auto(count(most=MAX_LAYERS))),
     _layout("mapper", "NAME", "optimiser, or a baseline: first-fit or random.", default="optimiser"),

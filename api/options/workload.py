@@ -6,6 +6,7 @@ from waferscale.api.options.option import MAPPING, PLANNING, Option, count, numb
 from waferscale.common.limits import MAX_BATCH, MAX_CONTEXT
 
 _mapped = partial(Option, commands=("inspect", *MAPPING), saved=True)
+_requested = partial(Option, commands=("map",), saved=True)
 _served = partial(Option, commands=PLANNING)
 _TOKENS, _BATCH = count(most=MAX_CONTEXT), count(most=MAX_BATCH)
 
@@ -18,6 +19,9 @@ ROWS = (
     _served("prompt_len", "N", "Tokens in a prompt. Default: 1024, or what --context leaves.", or_auto(_TOKENS)),
     _served("output_len", "N", "Tokens in an answer. Default: 1024, or less in a short context.", or_auto(_TOKENS)),
     _served("prefix_len", "N|SHARE", "Tokens of each prompt that are in the KV cache already, such as 27000 or 90%."),
+    _requested("prompt_len", "N", "Map for whole requests with prompts of this many tokens.", or_auto(_TOKENS)),
+    _requested("output_len", "N", "Tokens in each answer. Lengths that are left out fill --context.", or_auto(_TOKENS)),
+    _requested("prefix_len", "N|SHARE", "Tokens of each prompt that are in the KV cache already."),
     _served("draft", "MODEL", "Decode speculatively, with this model on devices of its own."),
     _served("draft_len", "N", "Tokens drafted in a round.", count(most=64), 4),
     _served("acceptance", "SHARE", "The chance that a drafted token is kept, such as 0.7.", number(most=1)),

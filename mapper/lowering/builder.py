@@ -47,7 +47,7 @@ _LARGE_TENSOR = 2**18
 class Pass:
     """What a Program does: `tokens` at once, at positions below `span`, multiplied by one of `GEMM_ALGORITHMS`."""
 
-    tokens: int
+    tokens: Size
     span: int
     product: str = "broadcast"
 

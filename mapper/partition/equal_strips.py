@@ -6,14 +6,16 @@
 4. A knapsack refines the lengths within each strip.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import itemgetter
 
 import numpy as np
 
 from waferscale.mapper.partition.candidates import CandidateStages, Floats
 from waferscale.mapper.partition.refine import refine
+from waferscale.mapper.partition.relaxation import Forecast
 from waferscale.mapper.partition.scoring import Proposal, from_layout
 from waferscale.mapper.partition.strips import NEVER, EqualStrips, Layout, Slot, advance
 from waferscale.wafer.ir.cost import link_latency_cycles
@@ -25,6 +27,8 @@ _FEWEST_STAGES = 1e9
 """This cost for each stage outweighs all else."""
 _SLACKS = (1.0, 1.25)
 """With many users, a stage is held to these multiples of an even part of the best latency."""
+_NEAR_FORECAST, _ABOVE_LEAST = (0.9, 1.0, 1.1, 1.25), (1, 1.1, 1.3, 1.6, 2.2, 3, 5)
+"""For a request's time, a stage's load is held to these multiples of the forecast's, or without one of the least."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,31 @@ class _Options:
 
     length: Ints
     cost: Floats
+
+
+@dataclass(frozen=True)
+class _Guide:
+    """For each cut: the latest position that can still finish, and what bounds the cost of finishing."""
+
+    latest: Ints
+    usable_end: Ints
+    multipliers: Floats
+    relaxed: Floats
+
+    def remaining_cost(self, cut: int, position: Ints) -> Floats:
+        bounds = self.relaxed[cut] - np.outer(self.usable_end[cut] - position, self.multipliers)
+        return np.asarray(bounds.max(axis=1))
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A beam search that could be run, and a lower bound on the cost that it would find."""
+
+    strips: EqualStrips
+    options: _Options
+    guide: _Guide
+    slowest: float
+    bound: float
 
 
 def _length_needed(candidates: CandidateStages, lengths: Ints, strip_length: Ints) -> Ints:
@@ -50,23 +79,38 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
         return []
     problem, search = candidates.problem, _EqualStripSearch(candidates, wafers)
 
-    def proposals(slowest: float, *stage_costs: float) -> list[Proposal]:
-        layouts = (tuple(layout) for cost in stage_costs for layout in search.layouts(slowest, cost))
-        return [from_layout(candidates, list(layout)) for layout in dict.fromkeys(layouts)]
+    def proposals(plans: Iterable[_Plan]) -> list[Proposal]:
+        layouts = dict.fromkeys(tuple(search.layout(plan)) for plan in plans)
+        return [from_layout(candidates, list(layout)) for layout in layouts]
+
+    def cheapest(slowest: float, *stage_costs: float) -> list[Proposal]:
+        return proposals(plan for cost in stage_costs for plan in search.plans(slowest, cost))
 
     if problem.region:
-        return proposals(np.inf, _FEWEST_STAGES)
+        return cheapest(np.inf, _FEWEST_STAGES)
+    if candidates.forecast:
+        return proposals(search.for_requests(candidates.forecast))
     if problem.objective != "latency":
-        return proposals(search.least_bottleneck() if problem.objective == "throughput" else np.inf, 0)
+        return cheapest(search.least_bottleneck() if problem.objective == "throughput" else np.inf, 0)
     # Once as if every transfer went to a neighbour of the same size, and once as if it crossed half the mesh.
-    found = proposals(np.inf, 0, (problem.hardware.width + problem.hardware.height) / 2 * problem.hardware.hop_cycles)
+    found = cheapest(np.inf, 0, (problem.hardware.width + problem.hardware.height) / 2 * problem.hardware.hop_cycles)
     quickest = min(found, key=lambda each: each.latency)
     if problem.passes * quickest.bottleneck > quickest.latency:
         # Users would queue at the slowest stage, so more and shorter stages serve each of them sooner.
         least = search.least_bottleneck()
         for slowest in sorted({max(least, slack * quickest.latency / problem.passes) for slack in _SLACKS}):
-            found += proposals(slowest, 0)
+            found += cheapest(slowest, 0)
     return found
+
+
+def lower_bound(candidates: CandidateStages, wafers: int) -> float:
+    """Bound the cycles that the `latency` or `throughput` objective can reach in equal strips, without a search."""
+    if wafers_needed(candidates).min() > wafers:
+        return 0.0
+    problem, search = candidates.problem, _EqualStripSearch(candidates, wafers)
+    if problem.objective == "throughput":
+        return search.least_bottleneck()
+    return max(search.plans()[0].bound, problem.passes * search.least_bottleneck() if problem.passes > 1 else 0)
 
 
 @lru_cache(maxsize=1)
@@ -87,45 +131,70 @@ class _EqualStripSearch:
         self._strips = [candidates.strips[index] for index in usable]
         self._strip_length = np.array([strips.length for strips in self._strips])
         self._room = wafers * np.array([strips.wafer_length for strips in self._strips])
-        self._options = _thin(candidates, usable, 64 if len(candidates.clusters) <= 16 else 14)
+        costs, loads = candidates.profiles
+        self._costs, self._loads = costs[:, usable], loads[:, usable]
+        self._beams = max(3, 100 // len(candidates.clusters))
 
     def least_bottleneck(self) -> float:
-        """The least time for the slowest stage at which the model still fits."""
-        options = self._options
-        levels = np.unique(options.cost[np.isfinite(options.cost)])
+        """Bisect for the least load of the slowest stage at which the model still fits."""
+        levels, sizes = np.unique(self._loads[self._loads < np.inf]), np.append(self._candidates.sizes, NEVER)
+        least = np.minimum.accumulate(self._loads, axis=2)
         low, high = -1, len(levels) - 1
         while high - low > 1 and (low < 0 or levels[high] > 1.002 * levels[low]):
             middle = (low + high) // 2
-            lengths = np.where(options.cost <= levels[middle], options.length, NEVER).min(axis=2)
+            lengths = sizes[(least > levels[middle]).sum(axis=2)]
             fits = (_length_needed(self._candidates, lengths, self._strip_length)[0] <= self._room).any()
             low, high = (low, middle) if fits else (middle, high)
         return float(levels[high])
 
-    def layouts(self, slowest: float = np.inf, stage_cost: float = 0.0) -> Iterator[Layout]:
-        """The cheapest in each promising choice of strips, with no stage over `slowest`, at `stage_cost` a stage."""
-        candidates, room, allowed = self._candidates, self._room, self._options.cost <= slowest
-        options = _Options(
-            np.where(allowed, self._options.length, NEVER), np.where(allowed, self._options.cost + stage_cost, np.inf)
-        )
-        least = options.length.min(axis=2)
-        needed = _length_needed(candidates, least, self._strip_length)
+    def for_requests(self, forecast: Forecast) -> list[_Plan]:
+        """Trade the total cost against the largest load, by the bound on a request's time at a few limits on it."""
+        aim, least, ranked = forecast.aim, self.least_bottleneck(), list[tuple[float, _Plan]]()
+        if forecast.load < np.inf:
+            limits = {max(least, factor * forecast.load) for factor in _NEAR_FORECAST}
+        else:
+            limits = {least * factor for factor in _ABOVE_LEAST}
+        for slowest in sorted(limits):
+            if ranked and slowest >= min(cycles for cycles, _ in ranked):
+                break
+            ranked += [(aim.token_cycles(plan.bound, slowest, forecast.ratio), plan) for plan in self.plans(slowest)]
+        if forecast.load == np.inf:
+            return [*(plan for _, plan in sorted(ranked, key=itemgetter(0))[: self._beams]), *self.plans()[:1]]
+        return [plan for _, plan in sorted(ranked, key=lambda each: (each[0], each[1].bound))[: self._beams]]
+
+    def plans(self, slowest: float = np.inf, stage_cost: float = 0.0) -> list[_Plan]:
+        """List the promising choices of strips, with no stage's load over `slowest`, at `stage_cost` a stage."""
+        candidates, room = self._candidates, self._room
+        costs = self._costs if slowest == np.inf else np.where(self._loads <= slowest, self._costs, np.inf)
+        options = _thin(costs, candidates.sizes, 64 if len(candidates.clusters) <= 16 else 14)
+        options = _Options(options.length, options.cost + stage_cost)
+        least = options.length[..., 0]
         # The ends of strips that even the tightest packing leaves empty are no use to any other.
-        latest, wasted = room - needed, needed - _length_needed(candidates, least, np.full_like(room, 4 * NEVER))
+        both = np.append(self._strip_length, np.full_like(room, 4 * NEVER))
+        needed, unbroken = np.hsplit(_length_needed(candidates, np.hstack([least, least]), both), 2)
+        latest, end = room - needed, room - needed + unbroken
         multipliers, relaxed = _relax(candidates, options, room)
-        bound = np.where(latest[0] >= 0, (relaxed[0] - multipliers * (room - wasted[0])[:, None]).max(axis=1), np.inf)
-        for at in np.argsort(bound, kind="stable")[: max(3, 100 // len(candidates.clusters))]:
-            if bound[at] < np.inf:
-                guide = _Guide(latest[:, at], room[at] - wasted[:, at], multipliers[at], relaxed[:, at])
-                slots = _search(
-                    candidates, self._strips[at], _Options(options.length[:, at], options.cost[:, at]), guide
-                )
-                yield refine(candidates, self._strips[at].fill(slots), slowest)
+        bound = np.where(latest[0] >= 0, (relaxed[0] - multipliers * end[0][:, None]).max(axis=1), np.inf)
+        return [
+            _Plan(
+                self._strips[at],
+                _Options(options.length[:, at], options.cost[:, at]),
+                _Guide(latest[:, at], end[:, at], multipliers[at], relaxed[:, at]),
+                slowest,
+                float(bound[at]),
+            )
+            for at in np.argsort(bound, kind="stable")[: self._beams]
+            if bound[at] < np.inf
+        ]
+
+    def layout(self, plan: _Plan) -> Layout:
+        slots = _search(self._candidates, plan.strips, plan.options, plan.guide)
+        return refine(self._candidates, plan.strips.fill(slots), plan.slowest)
 
 
-def _thin(candidates: CandidateStages, usable: Ints, count: int) -> _Options:
-    costs = candidates.costs[:, usable]
+def _thin(costs: Floats, sizes: Ints, count: int) -> _Options:
     first, best = np.isfinite(costs).argmax(axis=2)[..., None], costs.argmin(axis=2)[..., None]
-    count = min(count, len(candidates.sizes))
+    count = min(count, len(sizes))
     # Closer together at the short end, where a little length buys the most.
     steps = np.arange(count)
     index = np.minimum(
@@ -137,7 +206,7 @@ def _thin(candidates: CandidateStages, usable: Ints, count: int) -> _Options:
     where = np.maximum.accumulate(improves * np.arange(costs.shape[2], dtype=np.int16), axis=2)
     index = np.take_along_axis(where, index, axis=2).astype(np.int64)
     cost = np.take_along_axis(costs, index, axis=2).astype(np.float64)
-    return _Options(np.where(np.isfinite(cost), candidates.sizes[index], NEVER), cost)
+    return _Options(np.where(np.isfinite(cost), sizes[index], NEVER), cost)
 
 
 def _relax(candidates: CandidateStages, options: _Options, room: Ints) -> tuple[Floats, Floats]:
@@ -157,23 +226,9 @@ def _relax(candidates: CandidateStages, options: _Options, room: Ints) -> tuple[
     return multipliers, backwards(each)
 
 
-@dataclass(frozen=True)
-class _Guide:
-    """For each cut: the latest position that can still finish, and what bounds the cost of finishing."""
-
-    latest: Ints
-    usable_end: Ints
-    multipliers: Floats
-    relaxed: Floats
-
-    def remaining_cost(self, cut: int, position: Ints) -> Floats:
-        bounds = self.relaxed[cut] - np.outer(self.usable_end[cut] - position, self.multipliers)
-        return np.asarray(bounds.max(axis=1))
-
-
 def _search(candidates: CandidateStages, room: EqualStrips, options: _Options, guide: _Guide) -> list[Slot]:
     count = len(candidates.clusters)
-    crossing = link_latency_cycles(candidates.problem.hardware) if candidates.measure == "cycles" else 0.0
+    crossing = link_latency_cycles(candidates.problem.hardware) if candidates.terms else 0.0
     width = int(np.clip(1500 // count, 6, 256))
     starts = np.repeat(np.arange(count), [len(ends) for ends in candidates.ends])
     stops, kinds = np.concatenate(candidates.ends), np.concatenate(candidates.kinds)

@@ -55,6 +55,6 @@ def place(candidates: CandidateStages, layout: Layout, arrange: Arrangement = sn
                 (x, y), (width, height) = next(corners)[::order], (box.width, box.length)[::order]
                 x = hardware.width - x - width if wafer % 2 else x
                 region = Region(wafer, x, y, width, height, transposed=box.rows_across == strip.vertical)
-                shards = candidates.shards(slot.start, slot.stop)
+                shards = candidates.runs.merged(slot.start, slot.stop)
                 stages.append(PlacedStage(title(candidates.problem.spec, shards), region, shards))
     return tuple(stages)

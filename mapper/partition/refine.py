@@ -5,22 +5,25 @@ from dataclasses import replace
 import numpy as np
 
 from waferscale.mapper.partition.candidates import CandidateStages, Floats
-from waferscale.mapper.partition.strips import Layout, sides
+from waferscale.mapper.partition.strips import Layout, Slot, sides
 from waferscale.wafer.ir.memory import Ints
 
 
 def refine(candidates: CandidateStages, layout: Layout, slowest: float = np.inf) -> Layout:
-    """The cheapest layout with these cuts and strips, and no stage over `slowest`."""
+    """The cheapest layout with these cuts and strips, and no stage's load over `slowest`."""
     known: dict[object, list[int]] = {}
+    costs: dict[tuple[int, int], Floats] = {}
     strips = []
     for strip in layout:
         key = strip.width, tuple(slot.kind for slot in strip.slots)
         if key not in known:
-            # Rounded as the search saw them, so that a stage at `slowest` stays allowed.
-            costs = candidates.costs_in(strip).astype(np.float32).astype(np.float64)
+            for kind in key[1]:
+                if (strip.width, kind) not in costs:
+                    costs[strip.width, kind] = candidates.costs_in(strip, kind, slowest)
             room = sides(candidates.problem.hardware, strip.vertical)[1]
-            known[key] = _knapsack(np.where(costs <= slowest, costs, np.inf), candidates.sizes, room)
-        slots = (replace(slot, length=length) for slot, length in zip(strip.slots, known[key], strict=True))
+            known[key] = _knapsack(np.array([costs[strip.width, kind] for kind in key[1]]), candidates.sizes, room)
+        lengths = zip(strip.slots, known[key], strict=True)
+        slots = (Slot(slot.start, slot.stop, slot.kind, length, slowest) for slot, length in lengths)
         strips.append(replace(strip, slots=tuple(slots)))
     return strips
 

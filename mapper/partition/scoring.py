@@ -6,34 +6,36 @@ proposes a few mappings, and they are scored as placed, with their real transfer
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Protocol
 
-from waferscale.mapper.lowering.builder import Builder
-from waferscale.mapper.lowering.lower import transfers
+import numpy as np
+
+from waferscale.mapper.batching import RequestTime
+from waferscale.mapper.cost_model import PassCosts
 from waferscale.mapper.partition.candidates import CandidateStages
 from waferscale.mapper.partition.place import place
 from waferscale.mapper.partition.strips import Layout
-from waferscale.mapper.problem import MappingProblem, PlacedStage
-from waferscale.wafer.ir.program import Context
+from waferscale.mapper.problem import Mapping, PlacedStage
+from waferscale.mapper.stage_model import Cycles, model_of
+from waferscale.wafer.ir.cost import Cost, link_latency_cycles
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """Placed stages, with the cycles of a token's way through them all, and of the slowest."""
+    """A mapping, with the cycles of a token's way through its stages, their largest load, and the objective's value."""
 
-    stages: tuple[PlacedStage, ...]
+    mapping: Mapping
     latency: float
     bottleneck: float
+    goal: float
     strips: tuple[CandidateStages, Layout] | None = None
     """The layout that it was placed from, if any, which the random baseline places again."""
 
-    def score(self, problem: MappingProblem) -> tuple[float, ...]:
+    @property
+    def score(self) -> tuple[float, ...]:
         """The lowest score wins. With a fixed region, the fewest stages come first."""
-        cores = sum(stage.region.cores for stage in self.stages)
-        tpot = max(self.latency, problem.passes * self.bottleneck)
-        goal = {"latency": tpot, "cores": cores, "throughput": self.bottleneck}[problem.objective]
-        return len(self.stages) if problem.region else 0, goal, self.latency, cores
+        mapping = self.mapping
+        return len(mapping.stages) if mapping.problem.region else 0, self.goal, self.latency, mapping.cores
 
 
 class Partitioner(Protocol):
@@ -48,14 +50,36 @@ def from_layout(candidates: CandidateStages, layout: Layout) -> Proposal:
 def from_stages(
     candidates: CandidateStages, stages: tuple[PlacedStage, ...], strips: tuple[CandidateStages, Layout] | None = None
 ) -> Proposal:
-    if candidates.measure != "cycles":  # Among equally small mappings, fewer stages are quicker.
-        return Proposal(stages, len(stages), 0, strips)
-    problem, work, regions = candidates.problem, candidates.table.passes[0], [stage.region for stage in stages]
-    busy = [sum(candidates.table.cycles(shard, stage.region) for shard in stage.shards) for stage in stages]
-    builders = [Builder(problem, index, region.rows, region.columns, work) for index, region in enumerate(regions)]
-    at, in_flight = Context(problem.hardware, work.tokens, regions), 0.0
-    for index, (here, there) in enumerate(pairwise(stages)):
-        for cost in (step.cost(at) for step in transfers(builders[index], builders[index + 1], here, there, at)):
-            busy[index] += cost.busy_cycles
-            in_flight += cost.off_wafer
-    return Proposal(stages, sum(busy) + in_flight, max(busy), strips)
+    problem, mapping = candidates.problem, Mapping(candidates.problem, stages)
+    if not candidates.terms:  # Among equally small mappings, fewer stages are quicker.
+        return Proposal(mapping, len(stages), 0, mapping.cores, strips)
+    model, decode = model_of(mapping), candidates.terms[0].costs
+    transfers = Cost(*model.transfer_costs(decode.work.tokens).T)
+    busy = _inside(decode, stages) + transfers.busy_cycles
+    latency, bottleneck = float(busy.sum() + transfers.off_wafer.sum()), float(busy.max())
+    if not candidates.forecast:
+        goal = bottleneck if problem.objective == "throughput" else max(latency, problem.passes * bottleneck)
+        return Proposal(mapping, latency, bottleneck, goal, strips)
+    aim, chunk = candidates.forecast.aim, np.zeros(len(stages))
+    for term in candidates.terms[1:]:
+        chunk = _inside(term.costs, stages) + model.transfer_cycles(aim.batching.chunk, aim.batching.product)
+    latency += link_latency_cycles(problem.hardware)
+    fill = float(chunk.sum() + (aim.chunks - 1) * chunk.max())
+    time = RequestTime(aim.batching, aim.users, aim.output, latency, aim.passes * busy, fill, aim.chunks * chunk)
+    return Proposal(mapping, latency, float((aim.passes * busy + aim.prompts * chunk).max()), time.cycles, strips)
+
+
+def _inside(costs: PassCosts, stages: Iterable[PlacedStage]) -> Cycles:
+    """Look up each stage's cycles, without its transfer."""
+    rows, columns = (
+        {side: at for at, side in enumerate(sides.tolist())} for sides in (costs.shapes.rows, costs.shapes.columns)
+    )
+    return np.array(
+        [
+            sum(
+                costs.cycles(shard).item(rows[stage.region.rows], columns[stage.region.columns])
+                for shard in stage.shards
+            )
+            for stage in stages
+        ]
+    )

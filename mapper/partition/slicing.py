@@ -16,6 +16,8 @@ from waferscale.mapper.problem import PlacedStage, title
 from waferscale.wafer.ir.program import Region
 
 _MOST_CLUSTERS, _LONGEST_SIDE = 20, 16
+_SLACKS = (1, 1.15, 1.4)
+"""For a request's time, a stage is held to these multiples of the least load."""
 
 
 def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
@@ -29,13 +31,15 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
         return []
     if problem.objective != "throughput":
         slicers.append(_Slicer(candidates, np.add))
-    if problem.objective == "throughput" or (problem.objective == "latency" and problem.batch > 1):
-        slicers.append(_Slicer(candidates, np.add, slowest=_Slicer(candidates, np.maximum).plan(wafers)[0]))
+    if problem.objective in ("throughput", "request") or (problem.objective == "latency" and problem.batch > 1):
+        least = _Slicer(candidates, np.maximum).plan(wafers)[0]
+        slacks = _SLACKS if problem.objective == "request" else (1,)
+        slicers += [_Slicer(candidates, np.add, slowest=slack * least) for slack in slacks]
     return [from_stages(candidates, stages) for slicer in slicers if (stages := slicer.stages(wafers))]
 
 
 class _Slicer:
-    """Costs are combined by `combine`: added for a total, or by maximum for the slowest stage."""
+    """`combine` either adds up the stages' costs, or takes the maximum of their loads."""
 
     def __init__(self, candidates: CandidateStages, combine: np.ufunc, slowest: float = np.inf) -> None:
         self._candidates, self._combine, self._slowest = candidates, combine, slowest
@@ -82,10 +86,12 @@ class _Slicer:
     def _alone(self, start: int, stop: int) -> Floats:
         """[transposed, width, height]: as one stage of exactly that size."""
         costs = np.full((2, self._width + 1, self._height + 1), np.inf)
-        grid = self._candidates.grid(start, stop)
-        if grid is not None:
+        candidates = self._candidates
+        for kind in candidates.kinds[start][candidates.ends[start] == stop]:
+            cost, load = candidates.grids(int(kind))
+            grid = load if self._combine is np.maximum else np.where(load <= self._slowest, cost, np.inf)
             costs[:, 1:, 1:] = grid[: self._height, : self._width].T, grid[: self._width, : self._height]
-        return np.where(costs <= self._slowest, costs, np.inf)
+        return costs
 
     def _best(self, start: int, stop: int) -> Floats:
         best = np.minimum.accumulate(np.minimum.accumulate(self._alone(start, stop).min(axis=0)), axis=1)
@@ -108,7 +114,7 @@ class _Slicer:
         cost, alone = self._table(start, stop)[width, height], self._alone(start, stop)[:, : width + 1, : height + 1]
         if alone.min() == cost:
             transposed, width, height = map(int, np.unravel_index(alone.argmin(), alone.shape))
-            shards = self._candidates.shards(start, stop)
+            shards = self._candidates.runs.merged(start, stop)
             region = Region(wafer, x, y, width, height, bool(transposed))
             yield start, PlacedStage(title(self._candidates.problem.spec, shards), region, shards)
             return

@@ -12,9 +12,10 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from waferscale.mapper.partition.candidates import LONGEST, CandidateStages
+from waferscale.mapper.partition.candidates import CandidateStages
 from waferscale.mapper.partition.equal_strips import wafers_needed
 from waferscale.mapper.partition.refine import refine
+from waferscale.mapper.partition.runs import LONGEST
 from waferscale.mapper.partition.scoring import Proposal, from_layout
 from waferscale.mapper.partition.strips import NEVER, Layout, Slot, Strip, advance, sides
 from waferscale.wafer.ir.memory import Ints
@@ -32,13 +33,13 @@ def propose(candidates: CandidateStages, wafers: int) -> Iterable[Proposal]:
 
 def pack(candidates: CandidateStages, wafers: int) -> Iterator[Proposal]:
     """The tightest packing knows no time, so pack again without its slowest stages for as long as the model fits."""
-    problem, slowest = candidates.problem, np.inf
+    problem, slowest = candidates.problem, candidates.slowest
     while candidates.wafers(layout := tightest(candidates)) <= wafers:
         yield (proposal := from_layout(candidates, refine(candidates, _widen(candidates, layout))))
-        if candidates.measure != "cycles" or problem.region:
+        if not candidates.terms or problem.region:
             return
         slowest = min(proposal.bottleneck, slowest) / 2
-        candidates = CandidateStages(problem, "cycles", slowest, candidates.table)
+        candidates = CandidateStages(candidates.runs, candidates.passes, candidates.terms, slowest, candidates.forecast)
 
 
 @lru_cache(maxsize=1)
@@ -52,7 +53,7 @@ def tightest(candidates: CandidateStages) -> Layout:
     known: dict[tuple[int, ...], Ints] = {}
     stage_scores = np.minimum(candidates.shortest * _PER_CORE + 1, _FULL).astype(np.int32)
     for start in range(count):
-        key = tuple(candidates.cluster_kinds[start : start + LONGEST])
+        key = tuple(candidates.runs.cluster_kinds[start : start + LONGEST])
         if key not in known:
             fits = _scores(candidates, stage_scores, start)[1:] < (along[:, None] + 1) * _PER_CORE
             known[key] = np.where(fits.any(axis=2), candidates.sizes[fits.argmax(axis=2)], NEVER)

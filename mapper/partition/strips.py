@@ -3,6 +3,7 @@
 That turns packing rectangles into adding up lengths, and keeps each stage beside the next.
 """
 
+import math
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -23,6 +24,8 @@ class Slot:
     stop: int
     kind: int
     length: int
+    slowest: float = math.inf
+    """Its shape must keep its load within this."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -21,48 +22,69 @@ def value(answer, name):
     return next(each.value for each in reversed(answer.formulas) if each.name == name)
 
 
-def test_a_lone_user_gets_the_speed_and_first_token_that_map_gives():
-    answer = plan("toy", **SMALL, prompt_len=100, output_len=1, context=101)
-    mapped = {**SMALL, "wafers": answer.devices, "context": 101}
-    assert answer.tokens_per_s == pytest.approx(map_model("toy", **mapped, position=99).timing.tokens_per_s)
-    prompt = map_model("toy", **mapped, phase="prefill").timing.prefill
-    assert answer.first_token_s == pytest.approx(prompt.first_token_s, rel=0.05)
+def mapped_as(answer, **more):
+    """Run a plan's "Map it" line."""
+    _, _, model, *words = answer.map_command
+    return map_model(
+        model, **{key[2:].replace("-", "_"): v for key, v in zip(words[::2], words[1::2], strict=True)}, **more
+    )
 
 
-def test_memory_adds_up_and_agrees_with_map():
-    answer = plan("toy", **SMALL, batch=3, context=64)
-    mapped = map_model("toy", **SMALL, batch=3, context=64, wafers=answer.devices, objective=answer.objective).sram
-    assert (answer.memory.weight_bytes, answer.memory.cache_bytes) == (mapped.weight_bytes, mapped.cache_bytes)
+@pytest.mark.parametrize("options", [{}, {"batch": 7, "prefix_len": 30}, {"batch": 3, "objective": "throughput"}])
+def test_the_map_it_line_gives_the_plan_and_its_programs_take_the_time_that_was_planned(options):
+    answer = plan("toy", **SMALL, prompt_len=70, output_len=20, **options)
+    decode, prefill = mapped_as(answer), mapped_as(answer, phase="prefill")
+    request = decode.timing.request
+    assert (request.first_token_s, request.ms_per_token) == (answer.first_token_s, answer.ms_per_token)
+    assert f"{len(decode.stages)} stage" in answer.layout
+    assert decode.timing.tokens_per_s == pytest.approx(1 / value(answer, "step"))
+    assert (answer.memory.weight_bytes, answer.memory.cache_bytes) == (
+        decode.sram.weight_bytes,
+        decode.sram.cache_bytes,
+    )
     assert answer.memory.capacity_bytes == answer.devices * 16 * 48 * 1024
-    assert 0 <= answer.memory.headroom_bytes < answer.memory.capacity_bytes - mapped.weight_bytes - mapped.cache_bytes
+    assert 0 <= answer.memory.headroom_bytes < answer.memory.capacity_bytes - decode.sram.weight_bytes
+    if answer.users == 1:
+        assert answer.first_token_s == pytest.approx(prefill.timing.prefill.first_token_s, rel=0.05)
 
 
-def test_the_room_that_is_reported_is_there_and_no_more():
-    fixed = {**SMALL, "devices": 3}
-    answer = plan("toy", **fixed, batch=20, context=64)
-    platform = read_deployment("toy", fixed).platform
-
-    def fits(batch, context):
-        return platform.fits(read_deployment("toy", {**fixed, "batch": batch, "context": context}).workload, 3)
-
-    assert fits(answer.most_users, 64) and not fits(answer.most_users * 103 // 100 + 1, 64)
-    assert fits(20, answer.longest_context) and not fits(20, answer.longest_context * 103 // 100 + 1)
+def test_a_cached_prefix_is_attended_to_but_not_computed():
+    fixed = {**SMALL, "devices": 2, "objective": "cores", "context": 200, "output_len": 10}
+    whole, cached, short = (
+        plan("toy", **fixed, prompt_len=n, prefix_len=k) for n, k in ((190, 0), (190, 170), (20, 0))
+    )
+    assert short.first_token_s < cached.first_token_s < whole.first_token_s / 4
+    assert short.ms_per_token < cached.ms_per_token == whole.ms_per_token
 
 
-@pytest.mark.parametrize("users", [2, 24])
-def test_the_faster_objective_is_chosen(users):
-    def speed(**more):
-        deployment = read_deployment("toy", {"hw": "wse3", "mesh": "12x12", "batch": users, "context": 64, **more})
-        return deployment.platform.serve(deployment.workload, 1).speed.tokens_per_s
+def test_the_room_is_that_of_the_mapping_that_is_printed(tmp_path):
+    answer = plan("toy", **SMALL, devices=3, batch=6, context=64, objective="throughput")
+    mapped_as(answer).save_mapping(saved := tmp_path / "mapping.json")
+    for key, most in (("batch", answer.most_users), ("context", answer.longest_context)):
+        assert map_model(mapping=saved, **{key: most}).fits
+    with pytest.raises(DoesNotFit):
+        map_model(mapping=saved, batch=2 * answer.most_users)
+    assert "Mapped anew" in answer.notes[-1]
 
-    assert speed() == max(speed(objective="latency"), speed(objective="throughput"))
+
+def test_the_capacity_of_the_wafers_is_there_and_no_more():
+    deployment = read_deployment("toy", {**SMALL, "batch": 20, "context": 64})
+    room = deployment.platform.capacity(deployment.workload, 3, 10**6)
+
+    def fits(users, context):
+        return deployment.platform.fits(replace(deployment.workload, users=users, context=context), 3)
+
+    assert fits(room.most_users, 64) and not fits(room.most_users * 103 // 100 + 1, 64)
+    assert fits(20, room.longest_context) and not fits(20, room.longest_context * 103 // 100 + 1)
 
 
-def test_other_users_prompts_take_time_on_a_wafer():
-    answer = plan("toy", hw="teach", batch=4, prompt_len=60, output_len=4)
-    assert value(answer, "other_prompts") == pytest.approx(3 * value(answer, "blocking") / 4)
-    assert answer.ms_per_token > 2000 * value(answer, "step")
-    assert answer.limit == "other users' prompts"
+def test_other_users_prompts_use_idle_stages_before_they_take_time():
+    crowded = plan("toy", hw="teach", batch=8, prompt_len=120, output_len=4)
+    assert value(crowded, "other_prompts") == pytest.approx(7 * value(crowded, "blocking") / 4 - value(crowded, "idle"))
+    assert crowded.limit == "other users' prompts"
+    quiet = plan("toy", hw="teach", batch=2, prompt_len=8, output_len=100, layers_per_stage=1)
+    assert value(quiet, "blocking") > 0 == value(quiet, "other_prompts")
+    assert quiet.first_token_s > value(quiet, "prompt") + value(quiet, "step")
 
 
 @pytest.mark.parametrize(
@@ -153,9 +175,8 @@ def test_the_cheapest_set_up_is_that_of_a_search_of_everything(speed):
     deployment = read_deployment("llama-3.1-70b", {"hw": "h100", "batch": 40})
     choices = [
         Replicas(deployment.platform.serve(load, devices), replicas)
-        for devices, replicas in itertools.product((2, 3, 4, 8), range(1, 41))
+        for devices, replicas in itertools.product((2, 4, 8), range(1, 41))
         if deployment.platform.fits(load := per_replica(deployment.workload, replicas), devices)
-        and (devices != 3 or replicas == 1)
     ]
     least = min(each.devices for each in choices if each.estimate.speed.tokens_per_s >= speed)
     answer = plan(**LARGE, batch=40, min_speed=speed)

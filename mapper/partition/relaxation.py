@@ -1,0 +1,205 @@
+"""A quick estimate of the best request time, which chooses the batching to map for and screens deployments.
+
+It drops the geometry: stages have any of a coarse grid of shapes, and only their total area is limited. A Lagrangian
+relaxation of that limit leaves a shortest path over the cuts, which is solved for many multipliers and many limits on
+a stage's load at once. One solution therefore answers for every count of wafers.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from waferscale.mapper.batching import Batching, mean_span
+from waferscale.mapper.cost_model import PassCosts, promised_passes
+from waferscale.mapper.partition.runs import Runs
+from waferscale.mapper.shapes import Grid, Shapes
+from waferscale.wafer.ir.memory import Size, cdiv
+
+_MICROBATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
+_CHUNKS = {
+    "broadcast": (1, 2, 4, 8, 16, 32, 64, 128, 256),
+    "meshgemm": (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096),
+}
+_FIRST_CHUNK = {"broadcast": 8, "meshgemm": 192}
+_MULTIPLIERS = np.array([0, *3.0 ** np.arange(-4, 2)])
+"""Lagrange multipliers on area, in units of the least cost over the least area."""
+_LEVELS = 1.12 ** np.arange(44)
+"""Limits on a stage's load, in units of the least. The last stands for no limit."""
+_BETWEEN = 4
+"""The results are interpolated to this many points between two levels."""
+_UNITS, _LOW_BITS, _NEVER = 2**21, 31, 2**61
+"""A path's value is counted in integers, of which the least has about this many. Its low bits carry its prefill."""
+
+
+@dataclass(frozen=True)
+class Aim:
+    """How a batching turns a stage's cycles for a decode pass and for a chunk into a share of a request's time.
+
+    Per output token, a stage adds its cost, decode + chunk / output, to the latency. It is busy for its load,
+    passes x decode + prompts x chunk.
+    """
+
+    batching: Batching
+    passes: float
+    chunks: int
+    users: int
+    output: int
+
+    @property
+    def prompts(self) -> float:
+        return self.users * self.chunks / self.output
+
+    def token_cycles(self, cost: Size, load: Size, ratio: Size) -> Size:
+        """Give the request's time per output token from the total cost and the largest load.
+
+        `ratio` is that of a chunk's cycles to a decode pass's, which tells the part of each that is prefill.
+        """
+        chunk = load * ratio / (self.passes + self.prompts * ratio) / self.output
+        fill = cost * ratio / (self.output + ratio)
+        return np.maximum(cost + max(self.chunks - 1, 0) * chunk, load + np.maximum(fill - chunk, 0))
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The relaxation's best for one batching on some area."""
+
+    aim: Aim
+    token_cycles: float
+    load: float
+    ratio: float
+
+
+class Relaxation:
+    def __init__(self, runs: Runs) -> None:
+        problem, lengths = runs.problem, runs.problem.lengths
+        assert lengths
+        self.problem = problem
+        self._runs, self._lengths, self._shapes = runs, lengths, Shapes(problem, coarse=True)
+        self._kinds = [kind for kind, run in enumerate(runs.all) if _tried(run.stop - run.start) or run.shorter is None]
+        numbers = np.full(len(runs.all), -1)
+        numbers[self._kinds] = range(len(self._kinds))
+        self._edges = [
+            (ends[numbers[kinds] >= 0], numbers[kinds][numbers[kinds] >= 0])
+            for ends, kinds in zip(runs.ends, runs.kinds, strict=True)
+        ]
+        self._microbatches = _MICROBATCHES[: np.searchsorted(_MICROBATCHES, problem.batch) + 1]
+        forced = problem.product if problem.can_shard_tokens else "broadcast"
+        tokens = max(lengths.prefilled, 1)
+        self._chunks = {
+            product: tuple(
+                sorted({cdiv(tokens, cdiv(tokens, size)) for size in _CHUNKS.get(product, _CHUNKS["meshgemm"])})
+            )
+            for product in ([forced] if forced else _CHUNKS)
+        }
+        self._promised = promised_passes(problem, self._shapes)
+        self._ladder, self._solved = cache(self._price), cache(self._solve)
+
+    def forecasts(self, cores: float) -> list[Forecast]:
+        """Search the batchings by coordinate descent, and list those that were tried and fit, the best first."""
+        tried: dict[tuple[int, str, int], Forecast | None] = {}
+
+        def cycles(at: tuple[int, str, int]) -> float:
+            if at not in tried:
+                tried[at] = self._forecast(*at, cores)
+            return found.token_cycles if (found := tried[at]) else np.inf
+
+        def neighbours(size: int, product: str, chunk: int) -> Iterator[tuple[int, str, int]]:
+            yield from ((each, product, chunk) for each in (size - 1, size + 1) if 0 <= each < len(self._microbatches))
+            yield from (
+                (size, product, each) for each in (chunk - 1, chunk + 1) if 0 <= each < len(self._chunks[product])
+            )
+
+        crowd = self.problem.batch / len(self._runs.clusters)
+        size = min(int(np.searchsorted(self._microbatches, crowd)), len(self._microbatches) - 1)
+        for product, chunks in reversed(self._chunks.items()):
+            first = int(np.searchsorted(chunks, _FIRST_CHUNK.get(product, _FIRST_CHUNK["meshgemm"])))
+            at = size, product, min(first, len(chunks) - 1)
+            while cycles(at) == np.inf and (at[0] or at[2]):
+                at = at[0] // 2, product, at[2] // 2
+            while cycles(better := min(neighbours(*at), key=cycles, default=at)) < cycles(at):
+                at = better
+            size = at[0] if cycles(at) < np.inf else size
+        return sorted(filter(None, tried.values()), key=lambda each: each.token_cycles)
+
+    def aim(self, batching: Batching) -> Aim:
+        users, lengths = self.problem.batch, self._lengths
+        return Aim(
+            batching, users / batching.microbatch, cdiv(lengths.prefilled, batching.chunk), users, lengths.output
+        )
+
+    def _forecast(self, size: int, product: str, chunk: int, cores: float) -> Forecast | None:
+        if not (solved := self._solved(size, product, chunk)):
+            return None
+        aim, loads, area, multipliers, values, ratios = solved
+        bounds = values - multipliers * cores
+        levels, best = np.arange(len(loads)), bounds.argmax(axis=1)
+        cycles = np.where(area <= cores, aim.token_cycles(bounds[levels, best], loads, ratios[levels, best]), np.inf)
+        at = int(cycles.argmin())
+        load = np.inf if at == len(loads) - 1 else float(loads[at])
+        return Forecast(aim, float(cycles[at]), load, float(ratios[at, best[at]])) if cycles[at] < np.inf else None
+
+    def _price(self, product: str | None) -> tuple[Grid, Grid]:
+        """Give [size, rows, columns, kind]: whether each size of decode pass, or of chunk, fits, and its cycles."""
+        problem, lengths = self.problem, self._lengths
+        sizes = self._chunks[product] if product else _MICROBATCHES
+        spans = (max(lengths.prompt - 1, 1), mean_span(lengths)) if product else (problem.context, lengths.mean_context)
+        largest, typical = (PassCosts(problem, self._shapes, sizes, span, product) for span in spans)
+        return self._runs.spare_bytes([*self._promised, largest], self._kinds) >= 0, self._runs.cycles(
+            typical, self._kinds
+        )
+
+    def _solve(self, size: int, product: str, chunk: int) -> tuple[Aim, Grid, Grid, Grid, Grid, Grid] | None:
+        """For each limit on the load: the least area, and for each multiplier the least value and its prefill ratio."""
+        problem, (decode_fits, decode), (chunk_fits, chunks) = self.problem, *map(self._ladder, (None, product))
+        aim = self.aim(Batching(min(_MICROBATCHES[size], problem.batch), self._chunks[product][chunk], product))
+        fitting = np.flatnonzero(decode_fits[size] & chunk_fits[chunk])
+        if not len(fitting):
+            return None
+        shape, kind = np.divmod(fitting, len(self._kinds))
+        decode, prefill = decode[size].take(fitting), chunks[chunk].take(fitting) * (aim.chunks > 0)
+        cost, load = decode + prefill / aim.output, aim.passes * decode + aim.prompts * prefill
+        cores = self._shapes.cores.take(shape).astype(np.float32)
+
+        cheapest, lightest = np.full((2, len(self._kinds)), np.inf, np.float32)
+        np.minimum.at(cheapest, kind, cost)
+        np.minimum.at(lightest, kind, load)
+        singles = [kinds[0] for _, kinds in self._edges]
+        least_cost, least_load = float(cheapest[singles].sum()), float(lightest[singles].max()) * 1.0001
+        if least_cost == np.inf:
+            return None
+        least_area = problem.needed_bytes / problem.hardware.usable_bytes
+        level = np.clip(np.ceil(np.log(load / least_load) / np.log(_LEVELS[1])), 0, len(_LEVELS) - 1).astype(np.int64)
+
+        # The last column is the area alone.
+        cost, prefill = (each * np.float32(_UNITS / least_cost) for each in (cost, prefill / aim.output))
+        cores *= _UNITS / least_area
+        best = np.full((len(_MULTIPLIERS) + 1, len(self._kinds) * len(_LEVELS)), _NEVER)
+        places, low = kind * len(_LEVELS) + level, np.minimum(prefill, 2**29).astype(np.int64)
+        for row, value in zip(best, (*(cost + np.float32(each) * cores for each in _MULTIPLIERS), cores), strict=True):
+            np.minimum.at(row, places, np.minimum(value, 2**29).astype(np.int64) << _LOW_BITS | low)
+        stages = np.minimum.accumulate(best.reshape(-1, len(self._kinds), len(_LEVELS)), axis=2).swapaxes(0, 1).copy()
+        rest = np.zeros((len(self._edges) + 1, *stages.shape[1:]), np.int64)
+        for start, (ends, kinds) in reversed(list(enumerate(self._edges))):
+            np.minimum.reduce(stages[kinds] + rest[ends], initial=_NEVER, out=rest[start])
+
+        solved = rest[0].max(axis=0) < _NEVER
+        if not solved.any():
+            return None
+        values, prefills = rest[0][:, solved] >> _LOW_BITS, rest[0][:-1, solved] & (2**_LOW_BITS - 1)
+        costs = np.maximum(values[:-1] - _MULTIPLIERS[:, None] * values[-1], values[0])
+        ratios = aim.output * prefills / np.maximum(costs - prefills, 1)
+        loads, area, *columns = map(_interpolated, (_LEVELS[solved], values[-1], *values[:-1], *ratios))
+        values, ratios = np.split(np.array(columns).T, 2, axis=1)
+        multipliers = _MULTIPLIERS * least_cost / least_area
+        return aim, loads * least_load, area * least_area / _UNITS, multipliers, values * least_cost / _UNITS, ratios
+
+
+def _tried(clusters: int) -> bool:
+    """Long stages that differ by a cluster are much alike, so few of them are tried."""
+    return clusters <= 6 or clusters in (8, 10, 12, 16, 24, 32, 48, 64)
+
+
+def _interpolated(values: Grid) -> Grid:
+    return np.interp(np.arange((len(values) - 1) * _BETWEEN + 1) / _BETWEEN, np.arange(len(values)), values)

@@ -1,0 +1,152 @@
+"""Every run of clusters that could be a stage. Layers repeat, so a model of any depth has few kinds of run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+
+from waferscale.mapper.cost_model import PassCosts, shared_table_bytes
+from waferscale.mapper.partition.coarsen import coarsen, merge
+from waferscale.mapper.problem import MappingProblem, Shard
+from waferscale.mapper.shapes import Grid
+from waferscale.wafer.ir.memory import Ints
+
+LONGEST = 64
+"""A stage has at most this many clusters, the whole model aside. Joining two would save a transfer in 300 steps."""
+_UNEVEN = 1.25
+"""A shard is taken to hold its share of its operator's bytes, or less by this factor."""
+_EXACT_BYTES = 2**22
+"""Sums of sizes up to this are exact in 32-bit floats, which halves the time of the search."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """The first run of its kind."""
+
+    start: int
+    stop: int
+    shorter: int | None
+    """This kind lacks only the last cluster. If it fits no shape, nor does this one."""
+    shards: tuple[int, ...]
+    """These are places in `Runs.shards`."""
+    activations: frozenset[str]
+    region: tuple[int, int] | None
+    """It must have this rectangle."""
+
+
+class Runs:
+    """From cluster i, a stage can end at `ends[i][k]`, and is then of the kind `all[kinds[i][k]]`."""
+
+    def __init__(self, problem: MappingProblem) -> None:
+        self.problem = problem = problem.partitioned
+        self.clusters = coarsen(problem)
+        names: dict[object, int] = {}
+        self.cluster_kinds = [names.setdefault(cluster.kind, len(names)) for cluster in self.clusters]
+        self.all: list[Run] = []
+        self.shards: list[Shard] = []
+        """This holds one shard of each kind."""
+        self.ends: list[Ints] = []
+        self.kinds: list[Ints] = []
+        self._shard_kinds: dict[object, int] = {}
+        self._enumerate()
+        self._counts = np.array([np.bincount(run.shards, minlength=len(self.shards)) for run in self.all], np.float32)
+        self.passes_on = np.array([run.stop < len(self.clusters) for run in self.all])
+        """These kinds end in a transfer."""
+
+    def merged(self, start: int, stop: int) -> tuple[Shard, ...]:
+        return merge(self.clusters[start:stop])
+
+    def cycles(self, costs: PassCosts, kinds: Sequence[int]) -> Grid:
+        """Give [..., rows, columns, kind]: the cycles of one pass, with an estimate of the transfer that leaves."""
+        used = np.flatnonzero(self._counts[kinds].any(axis=0))
+        terms = [*(costs.cycles(self.shards[each]) for each in used), costs.transfer_cycles]
+        return _weighted_sums(terms, np.vstack([self._counts[kinds][:, used].T, self.passes_on[kinds]]), np.float32)
+
+    def spare_bytes(self, passes: Sequence[PassCosts], kinds: Sequence[int]) -> Grid:
+        """Give [..., rows, columns, kind]: what a core has left in the fullest of these passes, which may be < 0."""
+        usable, shapes = self.problem.hardware.usable_bytes, passes[0].shapes
+        used = np.flatnonzero(self._counts[kinds].any(axis=0))
+        terms = [-np.minimum(passes[0].resident_bytes(self.shards[each]), 2 * usable + 1) for each in used]
+        weights = list(self._counts[kinds][:, used].T)
+        runs = [self.all[kind] for kind in kinds]
+        groups = [(frozenset(run.shards), run.activations, run.region) for run in runs]
+        for group in dict.fromkeys(groups):
+            shards, activations, region = group
+            room = np.full(shapes.shape, usable)
+            for costs in passes:
+                free = usable - costs.activation_bytes(activations)
+                for shard in shards:
+                    room = np.minimum(room, free - costs.scratch_bytes(self.shards[shard]))
+            terms.append(np.where(shapes.exactly(*region) if region else shapes.on_mesh, room, -2 * usable))
+            weights.append(np.array([each == group for each in groups]))
+        if any(whole := [(run.start, run.stop) == (0, len(self.clusters)) for run in runs]):
+            terms.append(np.minimum(shared_table_bytes(passes[0]), usable))
+            weights.append(np.array(whole))
+        return _weighted_sums(terms, np.array(weights), np.float32 if usable <= _EXACT_BYTES else np.float64)
+
+    def _enumerate(self) -> None:
+        problem, count = self.problem, len(self.clusters)
+        held = list(accumulate((sum(map(self._bytes, each.shards)) for each in self.clusters), initial=0.0))
+        known: dict[tuple[int | None, int], int] = {}
+        for start in range(count):
+            found: dict[int, int] = {}
+            shards: list[Shard] = []
+            kind, merged = None, start
+            for stop in self._stops(start, held):
+                if (key := (kind, self.cluster_kinds[stop - 1])) not in known:
+                    known[key], merged = self._add(start, stop, kind, shards, merged), stop
+                found[stop] = kind = known[key]
+            if start == 0 and not problem.cuts and problem.needed_bytes - problem.op_bytes[-1] <= problem.wafer_bytes:
+                # All the layers as one stage, however many; with the head too, a tied table is stored once.
+                bodies = [at + 1 for at, cluster in enumerate(self.clusters) if cluster.layers]
+                if not problem.layers_per_stage or len(bodies) == 1:
+                    for stop in sorted({bodies[-1], count} - set(found)):
+                        found[stop] = self._add(0, stop, None, [], 0)
+            self.ends.append(np.array(list(found), np.int64))
+            self.kinds.append(np.array(list(found.values()), np.int64))
+
+    def _bytes(self, shard: Shard) -> float:
+        outer, inner = shard.op.shard_axes()
+        return self.problem.op_bytes[shard.index] * len(shard.outer) * len(shard.inner) / (outer * inner)
+
+    def _stops(self, start: int, held: Sequence[float]) -> Iterator[int]:
+        problem, groups = self.problem, 0
+        last = start + 1 if problem.cuts else len(self.clusters) if problem.region else start + LONGEST
+        for stop in range(start + 1, min(last, len(self.clusters)) + 1):
+            groups += bool(self.clusters[stop - 1].layers)
+            cores = problem.region[0] * problem.region[1] if problem.region and groups else problem.hardware.cores
+            too_large = held[stop] - held[start] > _UNEVEN * cores * problem.hardware.usable_bytes
+            if stop > start + 1 and (too_large or (problem.layers_per_stage and groups > 1)):
+                return
+            yield stop
+
+    def _add(self, start: int, stop: int, shorter: int | None, shards: list[Shard], merged: int) -> int:
+        """Record a new kind of run. `shards` are those up to cluster `merged`, and are extended in place."""
+        clusters = self.clusters[merged:stop]
+        shards[-1:] = merge([replace(clusters[0], shards=tuple(shards[-1:])), *clusters])
+        if shorter is None:
+            closed, activations, fixed = tuple[int, ...](), frozenset[str](), False
+        else:
+            before, clusters = self.all[shorter], clusters[-1:]
+            closed, activations, fixed = before.shards[:-1], before.activations, bool(before.region)
+        places = (*closed, *map(self._place, shards[len(closed) :]))
+        activations = activations.union(*(cluster.activations for cluster in clusters))
+        region = self.problem.region if fixed or any(cluster.layers for cluster in clusters) else None
+        self.all.append(Run(start, stop, shorter, places, activations, region))
+        return len(self.all) - 1
+
+    def _place(self, shard: Shard) -> int:
+        place = self._shard_kinds.setdefault(shard.kind, len(self.shards))
+        if place == len(self.shards):
+            self.shards.append(shard)
+        return place
+
+
+def _weighted_sums(terms: Sequence[Grid], weights: Grid, dtype: type) -> Grid:
+    """Add up grids with a column of `weights` for each kind of run, all in one matmul."""
+    shape = np.broadcast_shapes(*map(np.shape, terms))
+    stacked: Grid = np.empty((len(terms), *shape), dtype)
+    for place, term in zip(stacked, terms, strict=True):
+        place[...] = term
+    return np.asarray(stacked.reshape(len(terms), -1).T @ weights.astype(dtype)).reshape(*shape, -1)

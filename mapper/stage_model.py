@@ -1,0 +1,226 @@
+"""The cycles and the SRAM of any pass through placed stages, without lowering a whole Program.
+
+Each distinct shard is lowered once on each distinct shape, and each distinct transfer is routed once, so the figures
+equal the Program's at a small part of the time.
+"""
+
+from collections import defaultdict
+from functools import cached_property, lru_cache, reduce
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from waferscale.mapper.lowering.allocate import reusing
+from waferscale.mapper.lowering.builder import Builder, Pass
+from waferscale.mapper.lowering.lower import crossing, transfers
+from waferscale.mapper.lowering.rules import RULES, build
+from waferscale.mapper.problem import Mapping, MappingProblem, Shard
+from waferscale.wafer.ir.cost import Cost
+from waferscale.wafer.ir.memory import Ints, Size, most
+from waferscale.wafer.ir.program import Context
+from waferscale.wafer.ir.steps.transfer import near_origin
+
+Cycles = NDArray[np.float64]
+_Built = tuple[Builder, list[int], list[int]]
+"""A lowered shard, with the stages that hold such a one and those in which it runs."""
+
+
+class PassUse(NamedTuple):
+    """What one pass takes in each stage."""
+
+    by_cause: Cycles
+    """This is [stage, cause], with the causes of `Cost`. A stage's cycles include the transfer that leaves it."""
+    weight_bytes: Ints
+    cache_bytes: Ints
+    buffer_bytes: Ints
+    """These three are on each core."""
+
+    @property
+    def busy(self) -> Cycles:
+        return np.asarray(Cost(*self.by_cause.T).busy_cycles)
+
+    @property
+    def flight(self) -> float:
+        """The pass spends this long off the wafers, where it holds up no stage."""
+        return float(Cost(*self.by_cause.T).off_wafer.sum())
+
+
+class StageModel:
+    """A pass with a `prefill` GEMM algorithm stops after the last layer. One without is a decode pass."""
+
+    def __init__(self, mapping: Mapping) -> None:
+        self.problem, self.stages = mapping.problem, mapping.stages
+        self._uses: dict[object, PassUse] = {}
+        self._transfers: dict[object, Cycles] = {}
+
+    def use(self, tokens: int, span: int, prefill: str | None = None) -> PassUse:
+        if (key := (tokens, span, prefill)) not in self._uses:
+            work, costs = Pass(tokens, span, prefill or "broadcast"), self.transfer_costs(tokens, prefill).copy()
+            built = self._on_each(self.problem, work, prefill)
+            for b, _, running in built:
+                np.add.at(costs, running, np.sum([Cost(), *(step.cost(b.context) for step in b.steps)], axis=0))
+            self._uses[key] = PassUse(costs, *self._sizes(built, work, prefill))
+        return self._uses[key]
+
+    def estimate(self, tokens: Ints, span: int, prefill: str | None = None) -> Cycles:
+        """Give [tokens, stage] for many sizes of pass at once. Only the transfers are estimates."""
+        cycles = self.transfer_cycles(tokens[:, None], prefill)
+        for b, groups in self._on_arrays(tokens, span, prefill):
+            busy = sum(step.cost(b.context).busy_cycles for step in b.steps) + np.zeros((len(tokens), len(groups)))
+            for each, at in zip(busy.T, groups, strict=True):
+                np.add.at(cycles.T, at, each)
+        return cycles
+
+    def largest(self, sizes: Ints, span: int, prefill: str | None = None) -> int:
+        """Find the largest of these rising sizes of pass that fits, or 0."""
+        scratch = np.zeros((len(self.stages), len(sizes)), np.int64)
+        for b, groups in self._on_arrays(sizes, span, prefill):
+            for each, at in zip(np.broadcast_to(_scratch_bytes(b), (len(sizes), len(groups))).T, groups, strict=True):
+                scratch[at] = np.maximum(scratch[at], each)
+        activations = self._activation_bytes(Pass(sizes[:, None], span, prefill or "broadcast"), bool(prefill))
+        fitting = sizes[(scratch.T + activations <= self._free_bytes).all(axis=1)].tolist()
+        # A collective over one core is left out of a Program, which may change how its buffers share addresses.
+        return next((size for size in reversed(fitting) if self.fits(self.problem, size, span, prefill)), 0)
+
+    def fits(self, problem: MappingProblem, tokens: int, span: int, prefill: str | None = None) -> bool:
+        """Say whether a pass keeps every core's budget, in a problem that may have another batch or context."""
+        work = Pass(tokens, span, prefill or "broadcast")
+        return bool(
+            self._sizes(self._on_each(problem, work, prefill), work, prefill).sum(axis=0).max()
+            <= problem.hardware.usable_bytes
+        )
+
+    def longest_chunk(self, prompt: int) -> int:
+        """Give the most tokens of a prompt that the operators let one pass take."""
+        return min(
+            RULES[type(shard.op)].longest_chunk(shard.op, self.problem.context, rows, prompt)
+            for shard, found in zip(*self._distinct, strict=True)
+            for rows, _ in found
+        )
+
+    def transfer_cycles(self, tokens: Size, prefill: str | None = None) -> Cycles:
+        """Estimate the transfer that leaves each stage, by scaling up one token's messages."""
+        one = Cost(*self.transfer_costs(1, prefill and "broadcast").T)
+        # A message's first wavelet is among its hops, and later tokens pay for theirs.
+        return np.asarray(one.busy_cycles + (tokens - 1) * (one.serialisation + one.contention + (one.hops > 0)))
+
+    @property
+    def flight_cycles(self) -> float:
+        """A decode pass spends this long between wafers, not counting its way round through the host."""
+        return float(Cost(*self.transfer_costs(1, None).T).off_wafer.sum())
+
+    @cached_property
+    def _distinct(self) -> tuple[list[Shard], list[dict[tuple[int, int], tuple[list[int], list[int]]]]]:
+        """One shard of each kind and, by shape, the stages that hold one and those in which one runs for a prompt."""
+        first: dict[object, Shard] = {}
+        places: dict[object, dict[tuple[int, int], tuple[list[int], list[int]]]] = defaultdict(dict)
+        for index, stage in enumerate(self.stages):
+            for shard in stage.shards:
+                first.setdefault(kind := shard.kind, shard)
+                held, running = places[kind].setdefault((stage.region.rows, stage.region.columns), ([], []))
+                held.append(index)
+                if shard.index < self.problem.prefill_ops:
+                    running.append(index)
+        return list(first.values()), list(places.values())
+
+    @cached_property
+    def _free_bytes(self) -> Ints:
+        free = np.full(len(self.stages), self.problem.hardware.usable_bytes)
+        for b, groups in self._on_arrays(np.array([1]), 1, None):
+            resident = np.broadcast_to(sum(buffer.bytes for buffer in b.resident), (1, len(groups)))
+            for each, at in zip(resident[0], groups, strict=True):
+                np.subtract.at(free, at, each)
+        return free
+
+    def _on_each(self, problem: MappingProblem, work: Pass, prefill: str | None) -> list[_Built]:
+        return [
+            (self._built(problem, shard, *shape, work), both[0], both[bool(prefill)])
+            for shard, found in zip(*self._distinct, strict=True)
+            for shape, both in found.items()
+        ]
+
+    def _sizes(self, built: list[_Built], work: Pass, prefill: str | None) -> Ints:
+        """Give each stage's bytes of weights, of KV cache and of buffers."""
+        sizes = np.zeros((3, len(self.stages)), np.int64)
+        for b, held, running in built:
+            for row, use in zip(sizes, ("weights", "cache"), strict=False):
+                np.add.at(row, held, sum(buffer.bytes for buffer in b.resident if buffer.use == use))
+            np.maximum.at(sizes[2], running, _scratch_bytes(b))
+        sizes[2] += self._activation_bytes(work, bool(prefill))
+        return sizes
+
+    def _on_arrays(self, tokens: Ints, span: int, prefill: str | None) -> list[tuple[Builder, list[list[int]]]]:
+        """Lower each kind of shard that runs on [tokens, shape], and list the stages that have each shape."""
+        work, built = Pass(tokens[:, None], span, prefill or "broadcast"), []
+        for shard, found in zip(*self._distinct, strict=True):
+            if groups := {shape: at for shape, both in found.items() if (at := both[bool(prefill)])}:
+                rows, columns = np.array(list(groups)).T[:, None]
+                built.append((self._built(self.problem, shard, rows, columns, work), list(groups.values())))
+        return built
+
+    def _built(self, problem: MappingProblem, shard: Shard, rows: Size, columns: Size, work: Pass) -> Builder:
+        b = Builder(problem, 0, rows, columns, work)
+        if shard.op.owner != shard.op.name and len(self.stages) == 1:  # A tied head reads the embedding's own table.
+            build(b, next(each for each in self.stages[0].shards if each.op.name == shard.op.owner))
+            b.resident.clear()
+        build(b, shard)
+        return b
+
+    @cached_property
+    def _activations(self) -> list[dict[str, Ints]]:
+        """For decode and for prefill, mark the stages that hold each activation."""
+        marks = []
+        for ops in (len(self.problem.spec.ops), self.problem.prefill_ops):
+            held = [self.problem.activations(s for s in stage.shards if s.index < ops) for stage in self.stages]
+            marks.append({name: np.array([name in each for each in held]) for name in frozenset().union(*held)})
+        return marks
+
+    def _activation_bytes(self, work: Pass, prefill: bool) -> Ints:
+        rows, columns = np.array([(stage.region.rows, stage.region.columns) for stage in self.stages]).T
+        b = Builder(self.problem, 0, rows, columns, work)
+        return np.asarray(sum(b.activation(name).bytes * held for name, held in self._activations[prefill].items()))
+
+    def transfer_costs(self, tokens: int, prefill: str | None = None) -> Cycles:
+        """Give [stage, cause]: the cycles of the transfer that leaves each stage."""
+        if (key := (tokens, prefill)) not in self._transfers:
+            problem, work = self.problem, Pass(tokens, 1, prefill or "broadcast")
+            costs, known = np.zeros((len(self.stages), len(Cost._fields))), dict[object, Cycles]()
+            for index, ((here, there), link) in enumerate(zip(pairwise(self.stages), self._links, strict=True)):
+                if prefill and there.shards[0].index >= problem.prefill_ops:
+                    break
+                if link not in known:
+                    at = Context(problem.hardware, tokens, (here.region, there.region))
+                    sender, receiver = (
+                        Builder(problem, end, r.rows, r.columns, work) for end, r in enumerate(at.regions)
+                    )
+                    known[link] = np.sum(
+                        [step.cost(at) for step in transfers(sender, receiver, here, there, at)], axis=0
+                    )
+                costs[index] = known[link]
+            self._transfers[key] = costs
+        return self._transfers[key]
+
+    @cached_property
+    def _links(self) -> list[int]:
+        """Number the transfers between neighbouring stages, so that those that cost the same share a number."""
+        problem, numbers = self.problem, dict[object, int]()
+        return [
+            numbers.setdefault(
+                (
+                    near_origin(here.region, there.region),
+                    *crossing(problem, there.shards[0]),
+                    problem.kept_on_roots & {shard.op.writes for shard in here.shards},
+                ),
+                len(numbers),
+            )
+            for here, there in pairwise(self.stages)
+        ]
+
+
+model_of = lru_cache(maxsize=16)(StageModel)
+
+
+def _scratch_bytes(b: Builder) -> Size:
+    return reduce(most, (offset + buffer.bytes for buffer, offset in reusing(b.scratch, b.steps).items()), 0)
