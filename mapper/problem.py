@@ -137,7 +137,7 @@ class MappingProblem:
     def kept_on_roots(self) -> frozenset[str]:
         """The activations that only norms read, such as the residual. No matmul needs copies of them."""
         ops = self.spec.ops
-        return frozenset(op.reads for op in ops) - {op.reads for op in ops if op.multiplies_input}
+        return frozenset(op.reads for op in ops) - {name for op in ops for name in op.multiplied()}
 
     def activations(self, shards: Iterable["Shard"]) -> frozenset[str]:
         """Name the activations that a stage of these shards uses, and those that only pass through it."""
@@ -214,3 +214,14 @@ class Mapping:
     @property
     def cores(self) -> int:
         return sum(stage.region.cores for stage in self.stages)
+
+    def for_length(self, tokens: int) -> "Mapping":
+        """Give the same mapping of the operators as they are for sequences of up to so many tokens."""
+        spec = replace(self.problem.spec, ops=tuple(op.for_length(tokens) for op in self.problem.spec.ops))
+        if spec == self.problem.spec:
+            return self
+        stages = (
+            replace(stage, shards=tuple(replace(shard, op=spec.ops[shard.index]) for shard in stage.shards))
+            for stage in self.stages
+        )
+        return Mapping(replace(self.problem, spec=spec), tuple(stages))

@@ -45,7 +45,7 @@ class RandomWeights:
     def _distribution(self, parameter: Parameter) -> tuple[float, float]:
         """A mean and a standard deviation that keep activations and logits of order one at any width and depth."""
         if parameter.role.endswith("gain"):
-            return 1.0, 0.2
+            return 1 - getattr(parameter.op, "gain_offset", 0.0), 0.2
         if parameter.role == "sinks" or (isinstance(parameter.op, Embed) and not self._tied):
             return 0.0, 1.0
         deviation = 0.2 if len(parameter.shape) == 1 else parameter.shape[-1] ** -0.5

@@ -1,6 +1,7 @@
 """Rotary position frequencies, as transformers computes them."""
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 
 from waferscale.common.format import excerpt
@@ -14,29 +15,43 @@ class UnsupportedRope(Exception):
 
 @lru_cache
 def plain_rope(head_dim: int, theta: float = 10_000.0) -> Rope:
-    return Rope(tuple(theta ** (-2 * pair / head_dim) for pair in range(head_dim // 2)))
+    return Rope(tuple(theta ** (-2 * pair / head_dim) for pair in range(-(-head_dim // 2))))
 
 
-def read_rope(config: Config, head_dim: int, default_theta: float) -> Rope:
-    """Read either spelling: `rope_theta` with `rope_scaling`, or `rope_parameters`."""
-    settings = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+def read_rope(
+    config: Config, head_dim: int, default_theta: float, partial: float | None = None, layer_type: str | None = None
+) -> Rope:
+    """Read either spelling: `rope_theta` with `rope_scaling`, or `rope_parameters`.
 
-    def holder(key: str) -> Config:
-        return settings if settings.has(key) else config
+    `partial` is the default `partial_rotary_factor`, in a family that has one. `layer_type` picks that type's settings.
+    """
+    settings = _settings(config, layer_type)
 
-    if any(isinstance(value, dict) for value in settings.values.values()):
-        raise UnsupportedRope("its RoPE settings vary by kind of layer")
-    if head_dim % 2 or holder("partial_rotary_factor").number("partial_rotary_factor", 1.0, least=0) != 1:
-        raise UnsupportedRope("RoPE turns only a part of each head")
-    theta = holder("rope_theta").number("rope_theta", default_theta, least=1.001)
-    frequencies = plain_rope(head_dim, theta).frequencies
+    def number(key: str, default: float, least: float) -> float:
+        return (settings if settings.has(key) else config).number(key, default, least=least)
 
     def trained_length() -> int:
         key = "original_max_position_embeddings"
         source = config if config.has(key) else settings
         return source.size(key, config.size_or_none("max_position_embeddings", most=MAX_POSITIONS), most=MAX_POSITIONS)
 
-    match kind := settings.text("rope_type", settings.text("type", "default")):
+    def stretch() -> float:
+        length = trained_length()
+        return settings.number("factor", config.size("max_position_embeddings", length, most=MAX_POSITIONS) / length)
+
+    kind = settings.text("rope_type", settings.text("type", "default"))
+    theta, fraction = number("rope_theta", default_theta, 1.001), number("partial_rotary_factor", partial or 1.0, 0)
+    turned = int(head_dim * fraction)
+    if kind == "proportional" and fraction <= 1:
+        # The pairs lie as in a whole head, but only the fastest of them turn.
+        whole = plain_rope(head_dim, theta).frequencies
+        return Rope(tuple(f / settings.number("factor", 1.0) if i < turned // 2 else 0.0 for i, f in enumerate(whole)))
+    if not 0 < turned + turned % 2 <= head_dim or (partial is None and turned != head_dim):
+        raise UnsupportedRope("its family does not define RoPE on that part of each head")
+    frequencies = plain_rope(turned, theta).frequencies
+    if settings.has("short_factor"):  # Phi-3's configs have called LongRoPE su and yarn too.
+        return _longrope(settings, frequencies, trained_length(), stretch())
+    match kind:
         case "default":
             return Rope(frequencies)
         case "linear":
@@ -44,12 +59,36 @@ def read_rope(config: Config, head_dim: int, default_theta: float) -> Rope:
         case "llama3":
             return _llama3(settings, frequencies, trained_length())
         case "yarn":
-            length = trained_length()
-            implied = config.size("max_position_embeddings", length, most=MAX_POSITIONS) / length
-            return _yarn(settings, frequencies, theta, length, settings.number("factor", implied))
+            return _yarn(settings, frequencies, theta, trained_length(), stretch())
     raise UnsupportedRope(
-        f"its RoPE scaling is {excerpt(kind)}, and only default, linear, llama3 and yarn are executed"
+        f"its RoPE scaling is {excerpt(kind)}, and only default, linear, llama3, yarn, longrope and proportional "
+        "are executed"
     )
+
+
+def _settings(config: Config, layer_type: str | None) -> Config:
+    """Where layers differ, the settings are listed by type of layer, or else are those of full attention alone."""
+    settings = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    if any(isinstance(value, dict) for value in settings.values.values()):
+        if layer_type is None:
+            raise UnsupportedRope("its RoPE settings vary by type of layer")
+        return settings.section(layer_type)
+    if layer_type is None:
+        return settings
+    own = config.section("rope_parameters").section(layer_type)
+    return replace(settings, values={**own.values, **settings.values}) if layer_type == "full_attention" else own
+
+
+def _longrope(settings: Config, frequencies: tuple[float, ...], length: int, factor: float) -> Rope:
+    def slowed(key: str) -> tuple[float, ...]:
+        listed = settings.get(key)
+        if not isinstance(listed, list) or len(listed) != len(frequencies):
+            raise settings.wrong(key, f"a list of {len(frequencies)} numbers, one for each pair of features")
+        factors = (replace(settings, values={key: each}).number(key) for each in listed)
+        return tuple(f / each for f, each in zip(frequencies, factors, strict=True))
+
+    scale = settings.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(length, 2))))
+    return Rope(slowed("short_factor"), scale, long=(length, slowed("long_factor")))
 
 
 def _stretch(frequencies: tuple[float, ...], factor: float, shares: list[float], scale: float = 1.0) -> Rope:

@@ -80,6 +80,7 @@ def execute(
     prompts = encode(typed, tokenizer, request.chat, problem.spec.vocab)
     longest = _check_prompts(problem, prompts)
     span = min(longest + request.tokens - 1, problem.context)
+    shortest, mapping = mapping.for_length(min(len(each.ids) for each in prompts)), mapping.for_length(span)
     decoder = Decoder(mapping, len(prompts), span)
     prefills = {length: prefill_phase(mapping, length - 1) for length in {len(each.ids) for each in prompts}}
     programs = [
@@ -119,6 +120,11 @@ def execute(
         last, seconds = generate(machine, decoder, states, limits, request.sampler, request.verify, show, progress)
 
     first_logits, sequences = states[0].logits[0], tuple(finished(each, tokenizer) for each in states)
+    if shortest.problem.spec != mapping.problem.spec:
+        warnings.append(
+            f"The run may reach {span:,} tokens, so LongRoPE uses its long frequencies from the first token. "
+            "transformers uses the short ones until a sequence passes the model's original length."
+        )
     if settings.unapplied:
         warnings.append(f"These settings in {GENERATION_FILE} are not applied: {', '.join(settings.unapplied)}.")
     if any(each.stopped_by == "context" for each in states):
@@ -133,7 +139,7 @@ def execute(
         prefills[len(prompts[0].ids)],
         last,
         Host(speed, times[2] - times[1], times[1] - times[0], host_bytes),
-        compare_with_reference(problem.spec, weights, states, progress) if request.verify else None,
+        compare_with_reference(mapping.problem.spec, weights, states, progress) if request.verify else None,
         warnings,
     )
 

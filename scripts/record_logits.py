@@ -30,6 +30,10 @@ LLAMA = COMMON | {
     "rope_theta": 100.0,
 }
 MOE = LLAMA | {"num_local_experts": 3, "num_experts_per_tok": 2}
+WHOLE_HEADS = COMMON | {"hidden_size": 24, "intermediate_size": 26, "num_hidden_layers": 2, "num_attention_heads": 4}
+WHOLE_HEADS |= {"max_position_embeddings": 32}
+WINDOWS: dict[str, Any] = LLAMA | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
+GEMMA4 = WINDOWS | {"model_type": "gemma4_text", "global_head_dim": 16, "hidden_size_per_layer_input": 0}
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 8}
 CONFIGS: dict[str, dict[str, Any]] = {
     "gpt2": GPT2 | {"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5},
@@ -57,6 +61,57 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "swiglu_limit": 1.5,
         "rope_scaling": STRETCH | {"rope_type": "yarn", "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False},
     },
+    "phi3": LLAMA
+    | {
+        "model_type": "phi3",
+        "hidden_size": 32,
+        "head_dim": 8,
+        "pad_token_id": None,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 8,
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 3.0, 5.0]},
+    },
+    "gpt_neox": WHOLE_HEADS | {"model_type": "gpt_neox", "rotary_pct": 0.5, "rotary_emb_base": 50},
+    "falcon": WHOLE_HEADS | {"model_type": "falcon", "new_decoder_architecture": True, "num_kv_heads": 2, "bias": True},
+    "falcon_mqa": WHOLE_HEADS | {"model_type": "falcon"},
+    "falcon_alibi": WHOLE_HEADS
+    | {"model_type": "falcon", "num_attention_heads": 6, "alibi": True, "multi_query": False, "parallel_attn": False},
+    "opt": WHOLE_HEADS | {"model_type": "opt", "ffn_dim": 26},
+    "opt_350m": WHOLE_HEADS
+    | {"model_type": "opt", "ffn_dim": 26, "word_embed_proj_dim": 10, "do_layer_norm_before": False},
+    "olmo2": LLAMA | {"model_type": "olmo2"},
+    "olmo3": WINDOWS | {"model_type": "olmo3", "rope_theta": 5e5, "rope_scaling": STRETCH | {"rope_type": "yarn"}},
+    "smollm3": LLAMA | {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None},
+    "granite": LLAMA
+    | {"model_type": "granite", "embedding_multiplier": 3.0, "attention_multiplier": 0.2}
+    | {"residual_multiplier": 0.3, "logits_scaling": 2.0},
+    "gemma2": WINDOWS
+    | {
+        "model_type": "gemma2",
+        "query_pre_attn_scalar": 5,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "gemma3": WINDOWS
+    | {
+        "model_type": "gemma3_text",
+        "rope_local_base_freq": 20.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+    },
+    "gemma4_moe": GEMMA4
+    | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 7}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 3.0},
+    "gemma4_shared": GEMMA4
+    | {"num_hidden_layers": 4, "layer_types": 2 * WINDOWS["layer_types"], "num_kv_shared_layers": 2}
+    | {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 23, "use_double_wide_mlp": True},
+    "llama4": MOE
+    | {"model_type": "llama4_text", "attention_chunk_size": 4, "no_rope_layer_interval": 2, "floor_scale": 3}
+    | {"attn_scale": 0.5, "interleave_moe_layer_step": 2, "intermediate_size_mlp": 14},
+    "glm4_moe": LLAMA
+    | {"model_type": "glm4_moe", "head_dim": 8, "use_qk_norm": True, "attention_bias": True, "first_k_dense_replace": 1}
+    | {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3, "routed_scaling_factor": 2.5}
+    | {"n_shared_experts": 1, "moe_intermediate_size": 7},
+    "minimax_m2": MOE | {"model_type": "minimax_m2", "head_dim": 8, "rotary_dim": 4},
 }
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from family_variants import VARIANTS
+
 from waferscale.mapper.driver import fits
 from waferscale.mapper.problem import GEMM_ALGORITHMS, OBJECTIVES, MappingProblem
 from waferscale.models.load import load_model
@@ -46,12 +48,18 @@ def random_config(rng, family=None):
         config |= {"num_local_experts": experts, "num_experts_per_tok": rng.randint(1, min(experts, 3))}
     if family == "qwen3_moe":
         config |= {"moe_intermediate_size": inner, "norm_topk_prob": rng.random() < 0.5}
+    if family in VARIANTS:
+        config = {
+            key: value
+            for key, value in (config | VARIANTS[family](rng, config)).items()
+            if value is not None or "softcap" in key
+        }
     return config
 
 
-def random_problem(rng):
+def random_problem(rng, family=None):
     """Wafers that hold from a small part of one layer up to several whole models."""
-    spec = load_model(random_config(rng), dtype="fp32").spec
+    spec = load_model(random_config(rng, family), dtype="fp32").spec
     width, height = rng.randint(1, 19), rng.randint(1, 19)
     sram_bytes = int(weight_bytes(spec) * rng.choice([0.1, 0.3, 1, 3, 10]) / (width * height)) + rng.choice([150, 600])
     reserve = rng.choice([0, 64])
@@ -72,8 +80,8 @@ def random_problem(rng):
     )
 
 
-def first_problem(rng, fitting):
+def first_problem(rng, fitting, family=None):
     """The first random problem that fits, or the first that does not."""
-    while fits(problem := random_problem(rng)) != fitting:
+    while fits(problem := random_problem(rng, family)) != fitting:
         pass
     return problem

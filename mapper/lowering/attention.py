@@ -1,9 +1,9 @@
 """Attention on a rectangle: a head's features go across a run of columns, and its cached tokens down the rows."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from waferscale.mapper.lowering.builder import Builder
+from waferscale.mapper.lowering.qkv import Projector
 from waferscale.mapper.lowering.results import project_out
 from waferscale.models.ops import Attention
 from waferscale.wafer.ir.memory import (
@@ -11,14 +11,13 @@ from waferscale.wafer.ir.memory import (
     Heads,
     Ints,
     SequenceSharding,
-    Sharding,
     Size,
     cdiv,
     fewest_cores,
     least,
     most,
 )
-from waferscale.wafer.ir.operations import ApplyRope, KVUpdate, Linear, Moments, Normalise, Scores, Softmax, Values
+from waferscale.wafer.ir.operations import BiasScores, KVUpdate, Multiply, Scale, Scores, Softmax, Values
 from waferscale.wafer.ir.program import Group
 from waferscale.wafer.ir.steps import KVScatter
 
@@ -41,48 +40,65 @@ def head_columns(op: Attention, counts: Ints) -> Ints:
 
 
 def lower_attention(b: Builder, op: Attention) -> None:
-    mixed, features = _attend(b, op)
-    project_out(b, op, mixed, b.matrix([("out", b.hidden)], features), "out_bias" if op.out_bias else None)
-
-
-def _attend(b: Builder, op: Attention) -> tuple[Buffer, Sharding]:
-    """Everything before the output projection. Returns the mixed values and how their features are cut."""
     queries, run = _shard_heads(b, op)
-    keys = replace(queries, members=1, chosen=range(1))
-    fresh = _project(b, op, queries, keys, run)
+    projector = Projector(b, op, queries, run)
+    owners = SequenceSharding(run.cores * run.runs // queries.copies, queries.copies)
+    fresh = projector.project(op.reads, ["q", *([] if op.shares_kv else ["k", "v"]), *(["gate"] if op.gated else [])])
+    held = op.owner_of("k"), b.shard.outer
+    if not op.shares_kv:
+        b.caches[held] = _cache(b, op, fresh, queries.size, projector.keys, owners)
+    elif held not in b.caches:
+        # The cache lies in an earlier stage. Making its entries again here is cheaper than a round trip to it.
+        b.caches[held] = _cache(b, op, projector.project(op.shares_kv[1], ["k", "v"]), 0, projector.keys, owners)
+    cache = b.caches[held]
 
-    capacity = cache_slots(op, b.problem.context, b.rows)
-    features = keys.halves * keys.size_of_half
-    owners = SequenceSharding(run.cores * run.runs // keys.copies, keys.copies)
-    cache = b.keep(
-        "cache", "cache", b.problem.kv_dtype, (cdiv(b.problem.batch, keys.copies), capacity, 2, keys.per_core, features)
-    )
-    offset = fresh.width - 2 * keys.size
+    members, slots = len(queries.chosen), least(cache.shape[1], cdiv(b.work.span, b.rows))
+    scores = b.vector("scores", queries.per_core * members * slots, run)
+    b.matmul(Scores(fresh, cache, scores, members, slots, owners), run, queries.size, run.runs)
+    _softmax(b, op, scores, queries, run, slots, cache.shape[1])
+    mixed = b.vector("mixed", queries.size, b.along("y"))
+    b.matmul(Values(scores, cache, mixed, members, slots, owners), b.along("y"), scores.width, run.runs)
+    if op.gated:
+        with b.on_roots(b.along("y")):
+            b.compute(Multiply(mixed, mixed.width, fresh, fresh.width - mixed.width, sigmoid=True))
+    b.copy_out(mixed, b.along("y"))
+    project_out(b, op, mixed, b.matrix([("out", b.hidden)], queries), "out_bias" if op.out_bias else None)
+
+
+def _cache(b: Builder, op: Attention, fresh: Buffer, offset: Size, keys: Heads, owners: SequenceSharding) -> Buffer:
+    """Make a KV cache, and append the keys and values that `fresh` has from `offset`."""
+    sequences, capacity = cdiv(b.problem.batch, keys.copies), cache_slots(op, b.problem.context, b.rows)
+    shape = sequences, capacity, 2, keys.per_core, keys.halves * keys.size_of_half
+    cache = b.keep("cache", "cache", b.problem.kv_dtype, shape)
     if b.shards_tokens:
         scattered = b.rows_of("scattered", cdiv(b.work.tokens, b.rows), 2 * keys.size)
         b.emit(KVScatter, source=fresh, offset=offset, target=scattered)
         b.compute(KVUpdate(scattered, 0, cache, scattered=True, owners=owners))
     else:
         b.compute(KVUpdate(fresh, offset, cache, scattered=False, owners=owners))
+    return cache
 
-    members, slots = len(queries.chosen), least(capacity, cdiv(b.work.span, b.rows))
-    heads = keys.per_core * members
-    scores = b.vector("scores", heads * slots, run)
-    b.matmul(Scores(fresh, cache, scores, members, slots, owners), run, queries.size, run.runs)
-    peak, total = (b.vector(name, heads, run, "fp32") for name in ("peak", "total"))
-    sinks = b.values([("sinks", replace(queries, features=1, halves=0))]) if op.sinks else None
-    softmax = Softmax("max", scores, peak, total, slots, capacity, op.scale, op.window, sinks)
+
+def _softmax(
+    b: Builder, op: Attention, scores: Buffer, queries: Heads, run: Group, slots: Size, capacity: Size
+) -> None:
+    """Turn the scores into probabilities on the roots of each run, and copy them to its other cores."""
+    one_a_head = replace(queries, features=1, halves=0, order=None)
+    peak, total = (b.vector(name, one_a_head.size, run, "fp32") for name in ("peak", "total"))
+    sinks = b.values([("sinks", one_a_head)]) if op.sinks else None
+    slopes = b.constant("alibi", op.alibi, one_a_head) if op.alibi else None
+    softmax = Softmax("max", scores, peak, total, slots, capacity, 1.0 if op.soft_cap else op.scale, op.window, sinks)
     with b.on_roots(run):
+        if op.temperature or slopes or op.chunked:
+            b.compute(BiasScores(scores, slots, capacity, op.temperature, slopes, op.window if op.chunked else None))
+        if op.soft_cap:
+            b.compute(Scale(scores, op.scale, op.soft_cap))
         b.compute(softmax)
         b.allreduce(peak, b.along("y"), "max")
         b.compute(replace(softmax, part="exp"))
         b.allreduce(total, b.along("y"))
         b.compute(replace(softmax, part="divide"))
     b.copy_out(scores, run)
-    mixed = b.vector("mixed", queries.size, b.along("y"))
-    b.matmul(Values(scores, cache, mixed, members, slots, owners), b.along("y"), scores.width, run.runs)
-    b.copy_out(mixed, b.along("y"))
-    return mixed, queries
 
 
 def _shard_heads(b: Builder, op: Attention) -> tuple[Heads, Group]:
@@ -101,45 +117,4 @@ def _shard_heads(b: Builder, op: Attention) -> tuple[Heads, Group]:
     sharding = Heads(
         heads, op.heads // op.kv_heads, b.shard.inner, op.head_dim, halves, per_core, columns, size, copies=copies
     )
-    return sharding, Group("x", columns, runs * copies)
-
-
-def _project(b: Builder, op: Attention, queries: Heads, keys: Heads, run: Group) -> Buffer:
-    """Q, K and V as one matmul, normalised and rotated."""
-    # Where V is made from K's projection, that tile is stored twice.
-    parts = [("q", queries), *[("gate", queries)] * op.gated, ("k", keys), ("v" if op.value_projection else "k", keys)]
-    weights = b.matrix(parts, b.hidden)
-    bias = b.bias([(f"{role}_bias", sharding) for role, sharding in parts]) if op.qkv_bias else None
-    fresh = b.vector("qkv", weights.outputs, b.along("y"))
-    b.matmul(Linear(b.activation(op.reads), weights, bias, fresh, "y"), b.along("y"), weights.inputs)
-    with b.on_roots(b.along("y")):
-        _normalise_and_rotate(b, op, fresh, queries, keys, run)
-    b.copy_out(fresh, b.along("y"))
-    return fresh
-
-
-def _normalise_and_rotate(b: Builder, op: Attention, fresh: Buffer, queries: Heads, keys: Heads, run: Group) -> None:
-    one_head = replace(keys, per_core=1, shared=True)
-    query_heads = keys.per_core * len(queries.chosen)
-    heads = query_heads + keys.per_core
-    if op.qk_norm:
-        each = op.qk_norm == "head"
-        shardings: Sequence[Heads] = (one_head, one_head) if each else (queries, keys)
-        gain = b.values(list(zip(("q_gain", "k_gain"), shardings, strict=True)))
-        moments = Moments(fresh, b.vector("moments", heads, b.along("y"), "fp32"), heads, one_head.size, centred=False)
-        b.compute(moments)
-        b.allreduce(moments.target, run if each else b.along("x"))
-        b.compute(
-            Normalise(
-                moments,
-                gain,
-                None,
-                fresh,
-                op.head_dim if each else op.head_dim * keys.copies,
-                op.qk_norm_eps,
-                split=query_heads,
-            )
-        )
-    if op.rope:
-        pairs = replace(one_head, features=cdiv(op.head_dim, 2), halves=1)
-        b.compute(ApplyRope(fresh, b.constant("rope", op.rope.frequencies, pairs), heads, op.rope.scale))
+    return replace(sharding, order=op.rope.order(op.head_dim) if op.rope else None), Group("x", columns, runs * copies)

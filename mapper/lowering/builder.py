@@ -64,6 +64,8 @@ class Builder:
         self.activations: dict[str, Buffer] = {}
         self.tables: dict[str, Tile] = {}
         """Whole embedding tables, for a tied head to shard."""
+        self.caches: dict[tuple[str, range], Buffer] = {}
+        """The KV caches by the operator that fills them and its KV heads, for later layers to share."""
         self.loads: list[Load] = []
         self.steps: list[Step] = []
         self.scratch: list[Buffer] = []
@@ -223,5 +225,5 @@ class Builder:
         return tile
 
     def _named(self, parts: Sequence[tuple[str, Sharding]], experts: range | None) -> tuple[tuple[str, Sharding], ...]:
-        prefix = f"{self.shard.op.owner}.{{}}" if experts else self.shard.op.owner
-        return tuple((f"{prefix}.{role}", sharding) for role, sharding in parts)
+        separator = ".{}." if experts else "."
+        return tuple((self.shard.op.owner_of(role) + separator + role, sharding) for role, sharding in parts)

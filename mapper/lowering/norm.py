@@ -3,18 +3,40 @@
 from waferscale.mapper.lowering.builder import Builder
 from waferscale.mapper.lowering.results import result
 from waferscale.models.ops import Norm
-from waferscale.wafer.ir.operations import (
-    Moments,
-    Normalise,
-)
+from waferscale.wafer.ir.memory import Buffer, Even, Replicated
+from waferscale.wafer.ir.operations import Add, Moments, Multiply, Normalise
 
 
 def lower_norm(b: Builder, op: Norm) -> None:
-    sums = b.vector("moments", 1 + op.centred, b.along("x"), "fp32")
-    moments = Moments(b.activation(op.reads), sums, 1, b.hidden.size, op.centred)
-    gain = b.values([("gain", b.hidden)])
-    bias = b.values([("bias", b.hidden)]) if op.bias else None
+    source, features = b.activation(op.reads), b.over_rows(op.hidden)
     with result(b, op) as output, b.on_roots(b.along("x")):
-        b.compute(moments)
-        b.allreduce(sums, b.along("y"))
-        b.compute(Normalise(moments, gain, bias, output, op.hidden, op.eps, split=1))
+        normalised, skip = output, b.activation(op.skip) if op.skip else None
+        if skip and op.skip_first:
+            b.compute(Add(skip, source))
+        elif skip is output:
+            normalised = skip = b.vector("normalised", output.width, b.along("x"))
+        normalise(b, source, normalised, features, op.eps, op.centred, op.bias, op.gain_offset)
+        if skip and not op.skip_first:
+            b.compute(Add(skip, output))
+        if op.rescales:
+            b.compute(Multiply(output, output.width, b.values([("sum_gain", Replicated("y", 1))])))
+
+
+def normalise(
+    b: Builder,
+    source: Buffer,
+    target: Buffer,
+    features: Even,
+    eps: float,
+    centred: bool = False,
+    biased: bool = False,
+    gain_offset: float = 0.0,
+) -> None:
+    """Normalise a vector with the operator's `gain` and `bias`. One allreduce along its shards gives the moments."""
+    sums = b.vector("moments", 1 + centred, b.along("x" if features.axis == "y" else "y"), "fp32")
+    moments = Moments(source, sums, 1, features.size, centred)
+    gain = b.values([("gain", features)])
+    bias = b.values([("bias", features)]) if biased else None
+    b.compute(moments)
+    b.allreduce(sums, b.along(features.axis))
+    b.compute(Normalise(moments, gain, bias, target, features.stop, eps, split=1, gain_offset=gain_offset))

@@ -5,13 +5,25 @@ from typing import Any, NamedTuple
 
 from waferscale.mapper.lowering.attention import head_columns, longest_chunk, lower_attention
 from waferscale.mapper.lowering.builder import Builder
-from waferscale.mapper.lowering.embedding import lower_embed, lower_head
+from waferscale.mapper.lowering.embedding import lower_embed, lower_head, lower_layer_embedding
 from waferscale.mapper.lowering.mixer import lower_mixer
-from waferscale.mapper.lowering.mlp import inner_columns, lower_mlp
+from waferscale.mapper.lowering.mlp import inner_columns, lower_mlp, lower_projection
 from waferscale.mapper.lowering.moe import lower_experts, lower_router
 from waferscale.mapper.lowering.norm import lower_norm
 from waferscale.mapper.problem import Shard
-from waferscale.models.ops import MLP, Attention, Embed, Experts, LMHead, Mixer, Norm, Op, Router
+from waferscale.models.ops import (
+    MLP,
+    Attention,
+    Embed,
+    Experts,
+    LayerEmbedding,
+    LMHead,
+    Mixer,
+    Norm,
+    Op,
+    Projection,
+    Router,
+)
 from waferscale.wafer.ir.memory import Ints
 from waferscale.wafer.ir.program import Origin
 
@@ -38,6 +50,8 @@ class Rule(NamedTuple):
 
 RULES: dict[type[Op], Rule] = {
     Embed: Rule(lower_embed),
+    LayerEmbedding: Rule(lower_layer_embedding),
+    Projection: Rule(lower_projection),
     Norm: Rule(lower_norm),
     Attention: Rule(lower_attention, head_columns, longest_chunk),
     Mixer: Rule(lower_mixer),

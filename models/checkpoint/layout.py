@@ -36,10 +36,15 @@ class TensorSource:
     expert: int | None
     """It is the index along the first axis, if the experts are stacked."""
     outputs: slice | Sequence[int]
+    layer: int = 0
 
     def select(self, tensor: Array) -> Array:
         """Take the parameter, as [outputs, inputs], from an array of this shape. It is a view where a slice will do."""
         part = tensor if self.expert is None else tensor[self.expert]
+        if self.stored.by_layer:
+            axis, layers = self.stored.by_layer
+            size = part.shape[axis] // layers
+            part = part.swapaxes(0, axis)[self.layer * size :][:size].swapaxes(0, axis)
         if self.stored.unit_axis is not None:
             part = part.squeeze(self.stored.unit_axis)
         return (part.T if self.stored.transposed else part)[self.outputs]
@@ -69,9 +74,12 @@ def sources(parameter: Parameter) -> list[TensorSource]:
         shape = [total, *parameter.shape[1:]][:: -1 if stored.transposed else 1]
         if stored.unit_axis is not None:
             shape.insert(stored.unit_axis, 1)
+        if stored.by_layer:
+            shape[stored.by_layer[0]] *= stored.by_layer[1]
         if stored.stacked:
             shape.insert(0, parameter.op.shard_axes()[0])
-        found.append(TensorSource(key, tuple(shape), stored, parameter.expert if stored.stacked else None, outputs))
+        expert = parameter.expert if stored.stacked else None
+        found.append(TensorSource(key, tuple(shape), stored, expert, outputs, parameter.op.layer or 0))
     return found
 
 
@@ -79,9 +87,8 @@ def _outputs(parameter: Parameter, stored: Stored) -> tuple[int, slice | Sequenc
     """Count the outputs of the stored tensor, and pick the parameter's own."""
     op, own = parameter.op, parameter.shape[0]
     if not stored.fused:
-        start = own * (op.layer or 0) if stored.slice_of > 1 else 0
-        return own * stored.slice_of, slice(start, start + own)
-    widths = {each.role: each.shape[-2] for each in (*op.matrices(), *op.buffers()) if len(each.shape) > 1}
+        return own, slice(own)
+    widths = {each.role: each.shape[-2] for each in op.matrices()}
     sizes = [widths[role] for role in stored.fused]
     place, groups = stored.fused.index(parameter.role.removesuffix("_bias")), stored.groups or own
     total, start, run = sum(sizes), sum(sizes[:place]) // groups, own // groups

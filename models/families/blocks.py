@@ -21,7 +21,7 @@ from waferscale.models.ops import (
     Router,
     WeightFormat,
 )
-from waferscale.models.ops.spelling import LLAMA_MODULES, Names, Spelling, either, stacked_experts
+from waferscale.models.ops.spelling import LLAMA_MODULES, SEPARATE_EXPERTS, Names, Spelling, either, stacked_experts
 from waferscale.models.rope import UnsupportedRope, plain_rope, read_rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -36,7 +36,7 @@ _ACTIVATIONS: dict[str, Nonlinearity] = {
     "relu": "relu",
     "relu2": "relu2",
 }
-_EXPERTS = either({role: f"{{expert}}.{role}_proj" for role in ("up", "gate", "down")}, stacked_experts())
+_EXPERTS = either(SEPARATE_EXPERTS, stacked_experts())
 
 Reader = Callable[["Stack"], None]
 FAMILIES: dict[str, Reader] = {}
@@ -91,7 +91,9 @@ class Stack:
         at = LLAMA_MODULES.get(name, name) if at is None else at
         fields["spelling"] = Spelling((at,) if isinstance(at, str) else at, names or {}, self._layer_module)
         prefix = "" if self._layer is None else f"layers.{self._layer}."
-        self.ops.append(operator(name=prefix + name, layer=self._layer, **{**self._common, **fields}))
+        op = operator(name=prefix + name, layer=self._layer, **{**self._common, **fields})
+        assert op.writes not in op.multiplied(), f"a shard of {op.name} would read what the shards before it wrote"
+        self.ops.append(op)
 
     def cannot_execute(self, reason: str) -> None:
         if reason not in self.obstacles:
@@ -147,12 +149,38 @@ class Stack:
             raise self.config.wrong(key, f"a divisor of num_attention_heads ({heads})")
         return kv_heads
 
-    def rope(self, default_theta: float = 10_000.0) -> Rope:
+    def rope(
+        self,
+        default_theta: float = 10_000.0,
+        *,
+        dim: int | None = None,
+        partial: float | None = None,
+        interleaved: bool = False,
+        layer_type: str | None = None,
+    ) -> Rope:
+        """Read RoPE for heads of `dim` features. `partial` is the default share of them that turn, if it may vary."""
+        dim = dim or self.head_dim()
         try:
-            return read_rope(self.config, self.head_dim(), default_theta)
+            rope = read_rope(self.config, dim, default_theta, partial, layer_type)
         except UnsupportedRope as reason:
             self.cannot_execute(str(reason))
-            return plain_rope(self.head_dim())
+            rope = plain_rope(dim - dim % 2)
+        return replace(rope, interleaved=interleaved)
+
+    def rope_layers(self) -> list[bool]:
+        """Say which layers have RoPE, in a family whose others have no position encoding (NoPE)."""
+        # Despite its name, no_rope_layers has a 1 for each layer with RoPE.
+        if not (listed := self.config.integers("no_rope_layers")):
+            return [kind != FULL for kind in self.every(self.config.size("no_rope_layer_interval", 4), SLIDING)]
+        if len(listed) < self.depth:
+            raise self.config.wrong("no_rope_layers", f"a list of {self.depth} (num_hidden_layers) ones and zeros")
+        return [bool(each) for each in listed[: self.depth]]
+
+    def soft_cap(self, key: str, absent: float | None = None) -> float | None:
+        """Read a cap that null switches off."""
+        if self.config.has(key):
+            return self.config.number(key)
+        return None if key in self.config.values else absent
 
     def biases(self, default: bool = False, key: str = "attention_bias") -> dict[str, Any]:
         """The fields of an attention that has a bias on all four projections, or on none."""
@@ -164,8 +192,9 @@ class Stack:
             self.cannot_execute(f"its {key} is {excerpt(name)}, which has no kernel")
         return _ACTIVATIONS.get(name, "gelu")
 
-    def use_rms_norm(self, default_eps: float = 1e-6, key: str = "rms_norm_eps") -> float:
-        self._norm = {"eps": self.config.number(key, default_eps, least=0)}
+    def use_rms_norm(self, default_eps: float = 1e-6, key: str = "rms_norm_eps", gain_offset: float = 0.0) -> float:
+        """Make every norm an RMSNorm, those of Q and K too, and return its epsilon."""
+        self._norm = {"eps": self.config.number(key, default_eps, least=0), "gain_offset": gain_offset}
         return float(self._norm["eps"])
 
     def use_layer_norm(self, key: str = "layer_norm_epsilon") -> None:
@@ -179,18 +208,19 @@ class Stack:
         self.add(Embed, "positions", rows=rows, by="position", offset=offset, **fields)
 
     def norm(self, name: str, **fields: Any) -> None:
-        self.add(Norm, name, **self._norm, **fields)
+        self.add(Norm, name, **self._norm | fields)
 
     def post_norm(self, name: str, reads: str = "y", **fields: Any) -> None:
-        """Normalise a block's output and add it to the residual stream."""
-        self.norm(name, reads=reads, writes="x", adds=True, **fields)
+        """Normalise a block's output and add it to the residual stream, or to the activation `skip` in its place."""
+        self.norm(name, reads=reads, writes="x", adds="skip" not in fields, **fields)
 
     def attention(self, *, kv_heads: int | None = None, head_dim: int | None = None, **fields: Any) -> None:
         heads, head_dim = self.config.size("num_attention_heads"), head_dim or self.head_dim()
         fields.setdefault("scale", head_dim**-0.5)
-        fields.setdefault(
-            "rope", plain_rope(head_dim)
-        )  # Any frequencies cost the same: only execution needs the real ones.
+        if "rope" not in fields:
+            fields["rope"] = self.rope(dim=head_dim)
+        if fields.get("qk_norm"):
+            fields = {"qk_norm_eps": self._norm["eps"], "gain_offset": self._norm.get("gain_offset", 0.0)} | fields
         self.add(Attention, "attention", heads=heads, kv_heads=kv_heads or self.kv_heads(), head_dim=head_dim, **fields)
 
     def mlp(self, inner: int | None = None, name: str = "mlp", **fields: Any) -> None:
@@ -199,7 +229,25 @@ class Stack:
 
     def router(self, chosen_key: str = "num_experts_per_tok", **fields: Any) -> None:
         experts = self.config.size("num_experts", most=MAX_EXPERTS)
-        self.add(Router, "router", experts=experts, chosen=self.config.size(chosen_key, most=experts), **fields)
+        groups = fields.get("groups", 1)
+        if experts % groups:
+            raise self.config.wrong("n_group", f"a divisor of the number of experts ({experts})")
+        fields["group_best"] = min(fields.get("group_best", 1), experts // groups)
+        chosen = self.config.size(chosen_key, most=experts // groups * fields.get("kept_groups", 1))
+        self.add(Router, "router", experts=experts, chosen=chosen, **fields)
+
+    def grouped_routing(self, groups: int = 1, kept: int = 1, factor: float = 1.0) -> dict[str, Any]:
+        """Give the fields of DeepSeek-V3's router. The arguments are what missing keys mean."""
+        groups = self.config.size("n_group", groups)
+        return {
+            "scoring": "sigmoid",
+            "corrected": True,
+            "renormalise": self.config.flag("norm_topk_prob", True),
+            "groups": groups,
+            "kept_groups": self.config.size("topk_group", kept, most=groups),
+            "group_best": 2,
+            "multiplier": self.config.number("routed_scaling_factor", factor),
+        }
 
     def experts(self, inner: int | None = None, **fields: Any) -> None:
         """The experts that the last router chooses among."""
@@ -216,5 +264,7 @@ class Stack:
         embed = self.ops[0]
         assert isinstance(embed, Embed)
         tied_to = embed.name if self.config.flag("tie_word_embeddings", tied) else None
+        if tied_to and fields.get("bias"):
+            raise self.config.wrong("tie_word_embeddings", "false in a model whose LM head has a bias")
         fields.setdefault("reads", "h" if norm else "x")
         self.add(LMHead, "head", hidden=embed.hidden, vocab=embed.rows, tied_to=tied_to, **fields)

@@ -1,71 +1,113 @@
-"""Gemma: a norm on both sides of each block, and sliding windows in most layers."""
+"""Google's Gemma: a norm on both sides of each block, and sliding windows in most layers."""
 
+from dataclasses import replace
 from typing import Any
 
 from waferscale.models.config import MAX_HEAD_DIM
-from waferscale.models.families.blocks import BEFORE_NORM, SLIDING, Stack, family
-from waferscale.models.families.mixers import matrices, vectors
-from waferscale.models.ops import Mixer, Nonlinearity, Tensor
+from waferscale.models.families.blocks import BEFORE_NORM, FULL, SLIDING, Stack, family
+from waferscale.models.ops import LayerEmbedding, Nonlinearity, Rope
+from waferscale.models.ops.spelling import SEPARATE_EXPERTS, Names, Stored, either, stacked_experts
+
+_GEMMA4_ROPE = {
+    SLIDING: {"rope_theta": 10_000.0},
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+_ROUTER: Names = {
+    "weight": "proj",
+    "gain": Stored("scale", bare=True),
+    "expert_gain": Stored("per_expert_scale", bare=True),
+}
+_RESCALES: dict[str, Any] = {
+    "skip": "x",
+    "rescales": True,
+    "names": {"sum_gain": Stored("/{layer}.layer_scalar", bare=True)},
+}
+"""The fields of the last norm of a Gemma 4 layer, whose whole output is multiplied by one number."""
 
 
 @family("gemma2")
 def gemma2(m: Stack) -> None:
-    m.cannot_execute("its family is only sized")
-    _layers(m, period=2)
+    rope = m.rope()
+    _layers(m, 2, rope, rope, soft_cap=m.soft_cap("attn_logit_softcapping", 50.0))
+    m.head(tied=True, soft_cap=m.soft_cap("final_logit_softcapping", 30.0))
 
 
 @family("gemma3")
 def gemma3(m: Stack) -> None:
-    m.cannot_execute("its family is only sized")
     # The published multimodal configs state only the sizes that differ from these.
     m.assume(
         vocab_size=262_208, num_attention_heads=8, num_key_value_heads=4, head_dim=256, max_position_embeddings=131_072
     )
-    _layers(m, period=m.config.size("sliding_window_pattern", 6), qk_norm="head")
+    c = m.config
+    whole = m.rope(1e6, layer_type=FULL)
+    # Older configs have the global layers' base in rope_theta, and the local ones' under a key of its own.
+    m.config = replace(c, values={**c.values, "rope_theta": c.number("rope_local_base_freq", 10_000.0)})
+    _layers(m, c.size("sliding_window_pattern", 6), m.rope(layer_type=SLIDING), whole, qk_norm="head")
+    m.head(tied=True, soft_cap=m.soft_cap("final_logit_softcapping"))
 
 
 @family("gemma4")
 def gemma4(m: Stack) -> None:
-    m.cannot_execute("its family is only sized")
-    c = m.config
+    m.assume(rope_parameters=_GEMMA4_ROPE)
+    c, eps = m.config, m.use_rms_norm()
+    if c.get("use_bidirectional_attention") == "all":
+        m.cannot_execute("its attention is not causal")
     windows = [*m.windows(m.every(6, SLIDING))[:-1], None]  # The last layer is always global.
-    first_shared = m.depth - c.size("num_kv_shared_layers", 0, least=0, most=m.depth)
-    local, wide = {"head_dim": m.head_dim(required=True)}, _global_attention(m)
-    m.use_rms_norm()
-    m.embed()
+    first_shared = m.depth - c.size("num_kv_shared_layers", 0, least=0, most=m.depth - 1)
+    attentions, width = _attentions(m, windows, first_shared), c.size_or_zero("hidden_size_per_layer_input")
+    # Every layer's own embedding needs the token's, so that stays apart from the residual stream.
+    entering = "e" if width else "x"
+    m.embed(multiplier=m.hidden**0.5, writes=entering)
     for layer in m.layers():
-        shape, shares_cache = local if windows[layer] else wide, layer >= first_shared
-        m.norm("attention_norm")
-        if shares_cache:
-            _borrowed_attention(m, shape["head_dim"])
-        else:
-            m.attention(window=windows[layer], qk_norm="head", **_attention_fields(m, shape))
-        m.post_norm("attention_post_norm")
-        m.norm("mlp_norm")
-        inner = c.size("intermediate_size") * (2 if c.flag("use_double_wide_mlp") and shares_cache else 1)
-        m.mlp(inner, activation=_activation(m), **BEFORE_NORM)
-        m.post_norm("mlp_post_norm", reads=_experts_beside_mlp(m) if c.flag("enable_moe_block") else "y")
-        if width := c.size_or_zero("hidden_size_per_layer_input"):
-            _per_layer_embedding(m, width, layer)
-    m.head(tied=True)
+        stream = "x" if layer else entering
+        m.norm("attention_norm", reads=stream, writes=attentions[layer]["reads"])
+        m.attention(scale=1.0, qk_norm="head", value_norm=True, **attentions[layer], **m.biases(), **BEFORE_NORM)
+        m.post_norm("attention_post_norm", skip=stream)
+        m.norm("mlp_norm", at="pre_feedforward_layernorm")
+        doubled = c.flag("use_double_wide_mlp") and layer >= first_shared
+        m.mlp(c.size("intermediate_size") * (2 if doubled else 1), activation=_activation(m), **BEFORE_NORM)
+        summed = _experts_beside_mlp(m, eps) if c.flag("enable_moe_block") else "y"
+        m.post_norm("mlp_post_norm", reads=summed, **{} if width else _RESCALES)
+        if width:
+            _per_layer_embedding(m, width, eps, layer)
+    m.head(tied=True, soft_cap=m.soft_cap("final_logit_softcapping"))
 
 
-def _layers(m: Stack, period: int, **attention: Any) -> None:
+def _layers(m: Stack, period: int, local: Rope, whole: Rope, **attention: Any) -> None:
+    """Every `period`th layer attends to the whole context, and the others to a window, each with its own RoPE."""
+    if m.config.flag("use_bidirectional_attention"):
+        m.cannot_execute("its attention is not causal")
     windows = m.windows(m.every(period, SLIDING))
-    m.use_rms_norm()
-    m.embed()
+    attention |= {"head_dim": m.head_dim(required=True), "scale": m.config.number("query_pre_attn_scalar", 256) ** -0.5}
+    m.use_rms_norm(gain_offset=1.0)
+    m.embed(multiplier=m.hidden**0.5)
     for layer in m.layers():
+        window = windows[layer]
         m.norm("attention_norm")
-        m.attention(head_dim=m.head_dim(required=True), window=windows[layer], **attention, **m.biases(), **BEFORE_NORM)
+        m.attention(window=window, rope=local if window else whole, **attention, **m.biases(), **BEFORE_NORM)
         m.post_norm("attention_post_norm")
-        m.norm("mlp_norm")
+        m.norm("mlp_norm", at="pre_feedforward_layernorm")
         m.mlp(activation=_activation(m), **BEFORE_NORM)
         m.post_norm("mlp_post_norm")
-    m.head(tied=True)
 
 
 def _activation(m: Stack) -> Nonlinearity:
     return m.activation("hidden_activation", "gelu_pytorch_tanh")
+
+
+def _attentions(m: Stack, windows: list[int | None], first_shared: int) -> list[dict[str, Any]]:
+    """Give each layer's fields. Those from `first_shared` on share the KV cache of the last of their type before it."""
+    kinds = [SLIDING if window else FULL for window in windows]
+    shapes = {SLIDING: {"head_dim": m.head_dim(required=True)}, FULL: _global_attention(m)}
+    shapes = {kind: shape | {"rope": m.rope(dim=shape["head_dim"], layer_type=kind)} for kind, shape in shapes.items()}
+    fields = [{**shapes[kind], "window": window, "reads": "h"} for kind, window in zip(kinds, windows, strict=True)]
+    sources = {kind: layer for layer, kind in enumerate(kinds[:first_shared])}
+    for layer, kind in enumerate(kinds[first_shared:], first_shared):
+        if kind not in sources:
+            raise m.config.wrong("num_kv_shared_layers", f"small enough to leave a {kind} layer with its own KV cache")
+        fields[sources[kind]]["reads"] = kept = f"{kind}_input"
+        fields[layer]["shares_kv"] = f"layers.{sources[kind]}.attention", kept
+    return fields
 
 
 def _global_attention(m: Stack) -> dict[str, Any]:
@@ -85,51 +127,30 @@ def _global_attention(m: Stack) -> dict[str, Any]:
     }
 
 
-def _attention_fields(m: Stack, shape: dict[str, Any]) -> dict[str, Any]:
-    fields = {**shape, **m.biases(), **BEFORE_NORM}
-    if fields["qkv_bias"] and not shape.get("value_projection", True):
-        queries_and_keys = (m.config.size("num_attention_heads") + shape["kv_heads"]) * shape["head_dim"]
-        fields |= {"qkv_bias": False, "extras": vectors(qk_bias=queries_and_keys)}
-    return fields
-
-
-def _borrowed_attention(m: Stack, head_dim: int) -> None:
-    """A layer that reads an earlier layer's cache, and has no K, V or cache of its own."""
-    queries = m.config.size("num_attention_heads") * head_dim
-    m.add(
-        Mixer,
-        "attention",
-        kind="attention on another layer's cache (reading it is not timed)",
-        inward=matrices(m.hidden, q_proj=queries),
-        outward=Tensor("o_proj", (m.hidden, queries)),
-        extras=vectors(q_gain=head_dim, biases=m.config.flag("attention_bias") * (queries + m.hidden)),
-        **BEFORE_NORM,
-    )
-
-
-def _experts_beside_mlp(m: Stack) -> str:
+def _experts_beside_mlp(m: Stack, eps: float) -> str:
     """Sum the normalised outputs of the MLP and of routed experts, and return the activation that holds the sum."""
-    m.norm("mlp_branch_norm", reads="y", writes="z")
-    gains = vectors(gain=m.hidden, expert_gain=m.config.size("num_experts"))
-    m.router("top_k_experts", reads="x", extras=gains, at="router.proj")
-    m.norm("experts_norm", writes="g")
-    m.experts(activation=_activation(m), reads="g", writes="w", adds=False, at="experts")
-    m.norm("experts_branch_norm", reads="w", writes="z", adds=True)
+    names = either(stacked_experts(), SEPARATE_EXPERTS)
+    m.norm("mlp_branch_norm", reads="y", writes="z", at="post_feedforward_layernorm_1")
+    m.router("top_k_experts", reads="x", norm_eps=eps, expert_gains=True, at="router", names=_ROUTER)
+    m.norm("experts_norm", writes="g", at="pre_feedforward_layernorm_2")
+    m.experts(activation=_activation(m), reads="g", writes="w", adds=False, at="experts", names=names)
+    m.norm("experts_branch_norm", reads="w", writes="z", adds=True, at="post_feedforward_layernorm_2")
     return "z"
 
 
-def _per_layer_embedding(m: Stack, width: int, layer: int) -> None:
-    """Each layer holds its own slice of the second table and of the projection that joins it."""
-    table = Tensor("table", (m.config.size("vocab_size_per_layer_input"), width))
-    m.add(
-        Mixer,
-        "layer_embedding",
-        kind="per-layer embeddings",
-        at="",
-        reads="x",
-        inward=matrices(m.hidden, per_layer_input_gate=width, per_layer_model_projection=width),
-        outward=Tensor("per_layer_projection", (m.hidden, width)),
-        extras=(table, *vectors(gain=width if layer == 0 else 0)),  # All layers share one gain.
-        **BEFORE_NORM,
-    )
-    m.post_norm("layer_embedding_post_norm")
+def _per_layer_embedding(m: Stack, width: int, eps: float, layer: int) -> None:
+    """Each layer holds its own slice of the second table, and of the projection of the token's embedding."""
+    rows = m.config.size("vocab_size_per_layer_input")
+    if rows < m.config.size("vocab_size"):
+        m.cannot_execute("its per-layer embeddings do not cover its vocabulary")
+    names: Names = {
+        "table": Stored("/embed_tokens_per_layer", by_layer=(1, m.depth)),
+        "up": Stored("/per_layer_model_projection", by_layer=(0, m.depth)),
+        "gain": "/per_layer_projection_norm",
+        "gate": "per_layer_input_gate",
+        "down": "per_layer_projection",
+    }
+    fields: dict[str, Any] = {"rows": rows, "width": width, "activation": _activation(m), "eps": eps, "embedding": "e"}
+    fields |= {"gain_from": "layers.0.layer_embedding" if layer else None, "multiplier": 2**-0.5, **BEFORE_NORM}
+    m.add(LayerEmbedding, "layer_embedding", at="", names=names, **fields)
+    m.post_norm("layer_embedding_post_norm", at="post_per_layer_input_norm", **_RESCALES)

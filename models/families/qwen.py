@@ -11,17 +11,18 @@ def qwen2(m: Stack) -> None:
 
 @family("qwen3")
 def qwen3(m: Stack) -> None:
-    head_dim, eps = m.head_dim(required=True), m.use_rms_norm()
-    llama_layers(m, _qwen_windows(m), head_dim=head_dim, rope=m.rope(), qk_norm="head", qk_norm_eps=eps, **m.biases())
+    head_dim = m.head_dim(required=True)
+    llama_layers(m, _qwen_windows(m), head_dim=head_dim, rope=m.rope(), qk_norm="head", **m.biases())
 
 
 @family("qwen3_moe")
 def qwen3_moe(m: Stack) -> None:
-    rope, window, eps, sparse = m.rope(), _qwen_window(m), m.use_rms_norm(), qwen_sparse_layers(m)
+    rope, window, sparse = m.rope(), _qwen_window(m), qwen_sparse_layers(m)
+    m.use_rms_norm()
     m.embed()
     for layer in m.layers():
         m.norm("attention_norm")
-        m.attention(rope=rope, window=window, qk_norm="head", qk_norm_eps=eps, **m.biases())
+        m.attention(rope=rope, window=window, qk_norm="head", **m.biases())
         m.norm("mlp_norm")
         if layer in sparse:
             m.router(renormalise=m.config.flag("norm_topk_prob"))

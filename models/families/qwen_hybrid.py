@@ -29,7 +29,6 @@ def _qwen_layers(m: Stack, sparse: Container[int]) -> None:
     c = m.config
     kinds = m.layer_types(m.every(c.size("full_attention_interval", 4), _LINEAR), (FULL, _LINEAR))
     head_dim = m.head_dim(required=True)
-    gate_bias = mixers.vectors(gate_bias=c.flag("attention_bias") * c.size("num_attention_heads") * head_dim)
     m.use_rms_norm()
     m.embed()
     for layer in m.layers():
@@ -39,7 +38,7 @@ def _qwen_layers(m: Stack, sparse: Container[int]) -> None:
                 head_dim=head_dim,
                 qk_norm="head",
                 gated=True,
-                extras=gate_bias,
+                rope=m.rope(partial=0.25),
                 names=fused("q_proj", "q", "gate", groups=c.size("num_attention_heads")),
                 **m.biases(),
             )

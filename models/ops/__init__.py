@@ -1,12 +1,14 @@
 """The operators that every model family is built from. `base.Op` lists the facts that each one declares."""
 
-from waferscale.models.ops.attention import Attention, Rope
+from waferscale.models.ops.attention import Attention
 from waferscale.models.ops.base import Activation, Op, Tensor, WeightFormat
-from waferscale.models.ops.embedding import Embed, LMHead
+from waferscale.models.ops.embedding import Embed, LayerEmbedding, LMHead
 from waferscale.models.ops.mixer import Mixer
 from waferscale.models.ops.mlp import MLP, Nonlinearity
 from waferscale.models.ops.moe import Experts, Router
 from waferscale.models.ops.norm import Norm
+from waferscale.models.ops.projection import Projection
+from waferscale.models.ops.rope import Rope
 
 __all__ = [
     "MLP",
@@ -15,10 +17,12 @@ __all__ = [
     "Embed",
     "Experts",
     "LMHead",
+    "LayerEmbedding",
     "Mixer",
     "Nonlinearity",
     "Norm",
     "Op",
+    "Projection",
     "Rope",
     "Router",
     "Tensor",

@@ -72,6 +72,8 @@ class Op:
     writes: str = "x"
     adds: bool = True
     """The result is added to the activation `writes`, instead of replacing it."""
+    multiplier: float = 1.0
+    """The result is first multiplied by this constant."""
     matrix_format: WeightFormat
     vector_format: WeightFormat
     """Gains, biases and `extras` are stored in this type, which is never quantised."""
@@ -84,8 +86,6 @@ class Op:
 
     approximate: ClassVar[bool] = False
     """It has exact sizes, but only approximate timing, and cannot be executed."""
-    multiplies_input: ClassVar[bool] = True
-    """A matmul reads the activation `reads`."""
     static_dataflow: ClassVar[bool] = True
     """No token's work is routed by its value or waits for the previous token, so tokens may be taken in any order."""
     last_token_only: ClassVar[bool] = False
@@ -120,6 +120,10 @@ class Op:
         """The name of the operator whose parameters these are: its own, unless they are tied."""
         return self.name
 
+    def owner_of(self, role: str) -> str:
+        """Name the operator that a tensor is read from, which is another for one that is borrowed."""
+        return self.owner
+
     @cached_property
     def weight_bytes(self) -> int:
         """The bytes of all the parameters that it reads, tied ones included."""
@@ -136,6 +140,10 @@ class Op:
     def inputs(self) -> tuple[str, ...]:
         """Name every activation whose value the operator needs."""
         return (self.reads, self.writes) if self.adds and self.reads != self.writes else (self.reads,)
+
+    def multiplied(self) -> tuple[str, ...]:
+        """Name the activations that its matmuls read."""
+        return (self.reads,)
 
     def output(self) -> Activation:
         return Activation(self.writes, self.hidden)
@@ -187,6 +195,10 @@ class Op:
 
     def tensor_parallel(self, ways: int) -> Self:
         """Give the largest of `ways` tensor-parallel shards, as a narrower operator. By default it is replicated."""
+        return self
+
+    def for_length(self, tokens: int) -> Self:
+        """Settle any constants that depend on how long a run's sequences get. Its sizes and costs do not change."""
         return self
 
     def reference(self, f: Forward) -> Array:

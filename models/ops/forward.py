@@ -18,8 +18,9 @@ class Forward:
         y = x @ self.read(role).T
         return y + self.read(f"{role}_bias") if bias else y
 
-    def rms_norm(self, role: str, x: Array, eps: float) -> Array:
-        return x / ((x * x).mean(-1, keepdims=True) + eps) ** 0.5 * self.read(role)
+    def rms_norm(self, role: str | None, x: Array, eps: float, gain_offset: float = 0.0) -> Array:
+        normalised = x / ((x * x).mean(-1, keepdims=True) + eps) ** 0.5
+        return normalised * (self.read(role) + gain_offset) if role else normalised
 
 
 def softmax(x: Array) -> Array:
@@ -27,3 +28,15 @@ def softmax(x: Array) -> Array:
 
     exponentials = np.exp(x - x.max(-1, keepdims=True))
     return exponentials / exponentials.sum(-1, keepdims=True)
+
+
+def sigmoid(x: Array) -> Array:
+    import numpy as np
+
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def soft_capped(x: Array, cap: float | None) -> Array:
+    import numpy as np
+
+    return cap * np.tanh(x / cap) if cap else x

@@ -21,8 +21,8 @@ class Stored:
     """The outputs of these roles lie side by side in one tensor, in this order."""
     groups: int | None = 1
     """The fused roles take so many turns, as when each KV head has its Q, K and V together. None alternates outputs."""
-    slice_of: int = 1
-    """So many layers keep their outputs side by side in one tensor."""
+    by_layer: tuple[int, int] | None = None
+    """With (axis, layers), so many layers keep their matrices side by side along that axis of one tensor."""
     unit_axis: int | None = None
     """The tensor has a further axis of size one here, as a depthwise convolution's has."""
 
@@ -49,11 +49,16 @@ def stacked_experts(groups: int | None = 1, *, transposed: bool = False) -> Name
     return {**gate_and_up, "down": Stored("down_proj", stacked=True, transposed=transposed)}
 
 
+SEPARATE_EXPERTS: Names = {role: f"{{expert}}.{role}_proj" for role in ("up", "gate", "down")}
+"""The names of experts that are each a module, like an MLP."""
+
 LLAMA_MODULES = {
     "embed": "embed_tokens",
     "attention_norm": "input_layernorm",
     "attention": "self_attn",
     "mlp_norm": "post_attention_layernorm",
+    "attention_post_norm": "post_attention_layernorm",
+    "mlp_post_norm": "post_feedforward_layernorm",
     "router": "mlp.gate",
     "experts": "mlp.experts",
     "shared_expert": "mlp.shared_experts",
@@ -68,6 +73,8 @@ _LLAMA_NAMES: Names = {
     "q_gain": "q_norm",
     "k_gain": "k_norm",
     "sinks": Stored("sinks", bare=True),
+    "correction": Stored("e_score_correction_bias", bare=True),
+    "switch": "/{layer}.mlp.shared_expert_gate",
 }
 """The submodule of each role, where "" is the operator's module itself. Any other has the role's own name."""
 
@@ -85,7 +92,7 @@ class Spelling:
     def places(self, role: str, expert: int = 0) -> Iterator[tuple[Stored, str]]:
         """Give each place of a tensor, under its whole name, with the tensor's key there."""
         matrix = role if role in self.names else role.removesuffix("_bias")
-        is_bias = role != matrix or role == "bias"
+        is_bias = role != matrix or (role == "bias" and role not in self.names)
         for module in self.modules:
             for each in _several(self.names.get(matrix, _LLAMA_NAMES.get(matrix, matrix))):
                 stored = Stored(each) if isinstance(each, str) else each

@@ -62,7 +62,7 @@ class Splitter:
         index = {op: place for place, op in enumerate(self.ops)}
         self._order = [index[op] for op in spec.ops]
         self._kernels = sum(n * op.launches() for op, n in self._counts.items())
-        self._operators = sum(n for op, n in self._counts.items() if op.layer is not None and op.multiplies_input)
+        self._operators = sum(n for op, n in self._counts.items() if op.layer is not None and op.matrices())
         self._routed = sum(n for op, n in self._counts.items() if op.routing())
         self._sums = self._partial_sums()
         self._shard, self._stages, self.split = cache(self._cut_op), cache(self._cut_layers), cache(self._split)

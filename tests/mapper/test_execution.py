@@ -4,8 +4,9 @@ import random
 
 import numpy as np
 import pytest
+from family_variants import VARIANTS
 from hop_oracle import Oracle
-from small_problems import first_problem
+from small_problems import FAMILIES, first_problem
 
 from waferscale.mapper.diagnose import NoFit
 from waferscale.mapper.driver import map_problem
@@ -38,17 +39,18 @@ def test_a_problem_that_does_not_fit_fails_with_numbers(seed):
     assert caught.value.failure.needed_bytes > caught.value.failure.available_bytes >= 0
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_a_mapping_computes_the_reference(seed):
-    rng = random.Random(seed)
-    problem = first_problem(rng, fitting=True)
-    mapping = map_problem(problem)
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("family", [*FAMILIES, *VARIANTS])
+def test_a_mapping_computes_the_reference(family, seed):
+    rng = random.Random(f"{family} {seed}")
+    problem = first_problem(rng, True, family)
+    mapping = map_problem(problem).for_length(problem.context)
     weights = RandomWeights(problem.spec, seed)
     texts = [
         [rng.randrange(problem.spec.vocab) for _ in range(rng.randint(3, problem.context))]
         for _ in range(problem.batch)
     ]
-    expected = [reference.logits(problem.spec, weights, text) for text in texts]
+    expected = [reference.logits(mapping.problem.spec, weights, text) for text in texts]
 
     decoder = Decoder(mapping, problem.batch, problem.context)
     machine = Machine(decoder.program(1, 0))

@@ -25,7 +25,7 @@ def test_every_tensor_is_varied_and_exact_in_both_16_bit_types(name, tmp_path):
         wide = values.astype(np.float32)
         assert (values.dtype.name, values.shape) == ("bfloat16", parameter.shape)
         assert np.array_equal(wide.astype(np.float16), wide)
-        assert wide.std() > 0
+        assert wide.std() > 0 or wide.size == 1
 
 
 def test_a_tensor_depends_on_seed_and_name_but_not_on_order(tmp_path):

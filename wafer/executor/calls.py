@@ -1,5 +1,6 @@
 """The kernel call that carries out each operation."""
 
+from math import prod
 from typing import TypeAlias
 
 from waferscale.common.errors import InputError
@@ -7,7 +8,7 @@ from waferscale.wafer.executor.assembler import Argument, matrix_of
 from waferscale.wafer.ir import operations as op
 from waferscale.wafer.ir.memory import Buffer, Tile, cdiv
 from waferscale.wafer.ir.program import Region
-from waferscale.wafer.kernels import attention, elementwise, matmul, selection
+from waferscale.wafer.kernels import attention, elementwise, matmul, routing, selection
 from waferscale.wafer.kernels.attention import Cache, Owners, TokenBlocks, Tokens
 from waferscale.wafer.kernels.compiler import Kernel
 from waferscale.wafer.kernels.matmul import Bias, Blocks
@@ -20,11 +21,11 @@ _IN_PLACE = Blocks(turn=0, sources=1, targets=1, accumulate=False)
 _FUNCTION_COST = 8
 
 
-def choice_of(routing: op.Routing) -> Choice:
-    route = routing.route
-    if route.token_sharding or route.width < 2 * routing.chosen:
+def choice_of(routed: op.Routing) -> Choice:
+    route = routed.route
+    if route.token_sharding or route.width < 2 * routed.chosen:
         raise ValueError(f"{route.name} is not a whole route")
-    return Choice(route.tokens, route.width, routing.chosen, routing.held.start, routing.held.stop)
+    return Choice(route.tokens, route.width, routed.chosen, routed.held.start, routed.held.stop)
 
 
 def matmul_call(o: op.Matmul, tokens: Tokens, rows: int, blocks: Blocks) -> Call:
@@ -32,6 +33,9 @@ def matmul_call(o: op.Matmul, tokens: Tokens, rows: int, blocks: Blocks) -> Call
     if isinstance(o, op.Lookup):
         table = o.table.values, o.table.scales, matrix_of(o.table)
         return matmul.lookup, rows * target.width, (rows, source, *table, o.start, target, blocks)
+    if isinstance(o, op.Reshard):
+        ends = source, source.width, o.start, target, target.width
+        return matmul.reshard, 2 * rows * target.width, (rows, *ends, o.axis == "y", blocks)
     if isinstance(o, op.Linear):
         cost = rows * o.weights.outputs * o.weights.inputs
         return matmul.linear, cost, (rows, source, source.width, *_weights(o), target, blocks)
@@ -51,21 +55,34 @@ def call_of(o: op.Operation, region: Region, tokens: Tokens) -> Call:
             hits, whole = (o.target, o.source) if isinstance(o, op.ExpertUp) else (o.source, o.target)
             if whole.tokens < choice.tokens or hits.tokens < choice.tokens * min(choice.chosen, len(o.routing.held)):
                 raise ValueError(f"{hits.name} or {whole.name} has too few rows for the route")
-            operands = o.source, o.source.width, *_weights(o), o.target
+            operands = o.source, o.source.width, *_weights(o), o.target, o.weighted
             return (
                 kernel,
                 hits.tokens * o.weights.outputs * o.weights.inputs,
                 (o.routing.route, choice, *operands),
             )
-        case op.Lookup() | op.Linear() | op.Scores():
+        case op.Lookup() | op.Reshard() | op.Linear() | op.Scores():
             return matmul_call(o, tokens, min(rows, o.source.tokens), _IN_PLACE)
         case op.Add():
             return elementwise.add, 2 * size, (rows, o.source, o.target, o.target.width)
+        case op.Clear():
+            return elementwise.clear, size, (o.target, size)
+        case op.Scale():
+            factor = float(o.factor), o.cap is not None, float(o.cap or 1)
+            return elementwise.scale, _FUNCTION_COST * size, (rows, o.buffer, o.buffer.width, *factor)
+        case op.Multiply():
+            factors, row = (o.factors.values, 0) if isinstance(o.factors, Tile) else (o.factors, o.factors.width)
+            reading = factors, o.offset, row, prod(factors.shape[1:]) > 1, o.sigmoid
+            return elementwise.multiply_by, _FUNCTION_COST * size, (rows, o.buffer, o.buffer.width, o.length, *reading)
+        case op.NormaliseAcrossHeads():
+            parts = o.squares, _vector(o.gain), o.lengths, o.counts, o.terms, float(o.eps), float(o.gain_offset)
+            return elementwise.normalise_across_heads, 4 * size, (rows, o.buffer, o.buffer.width, *parts)
         case op.Moments():
             return elementwise.moments, 2 * o.source.elements, (rows, *_moments(o))
         case op.Normalise():
             rest = _vector(o.gain), _vector(o.bias), o.target, o.count, float(o.eps), o.split
-            return elementwise.normalise, _FUNCTION_COST * size, (rows, *_moments(o.moments), *rest)
+            weighted = float(o.gain_offset), o.moments.segments - o.weightless if o.gain else 0
+            return elementwise.normalise, _FUNCTION_COST * size, (rows, *_moments(o.moments), *rest, *weighted)
         case op.Activate():
             how = o.gated, elementwise.ACTIVATIONS.index(o.function), float(o.alpha), float(o.limit)
             return elementwise.activate, _FUNCTION_COST * size, (rows, o.buffer, o.length, *how)
@@ -76,13 +93,18 @@ def call_of(o: op.Operation, region: Region, tokens: Tokens) -> Call:
         case op.KVUpdate():
             if o.source.tokens < (cdiv(tokens.total, region.rows) if o.scattered else tokens.total):
                 raise ValueError(f"{o.source.name} has too few token slots for the pass")
-            new = o.source, o.source.width, o.offset
+            new = o.source, o.source.width, o.offset, o.entry
             cost = 4 * tokens.total
             return (
                 attention.append,
                 cost,
                 (tokens, region.rows, *new, o.cache, o.cache.shape[1], Owners(*o.owners), o.scattered),
             )
+        case op.BiasScores():
+            period, weight, shift = o.temperature or (1, 0.0, 0)
+            slots = o.scores.width // o.slots, o.slots, tokens, _token_blocks(o.scores), region.rows, o.capacity
+            biases = period, float(weight), shift, _vector(o.slopes), o.chunk or 0
+            return attention.bias_scores, 4 * size, (rows, o.scores, *slots, *biases)
         case op.Softmax():
             return _softmax(o, region, tokens)
         case op.TopK():
@@ -90,6 +112,18 @@ def call_of(o: op.Operation, region: Region, tokens: Tokens) -> Call:
             return selection.top_k, 4 * o.k * o.source.elements, (rows, *operands)
         case op.Gate():
             return selection.gate, _FUNCTION_COST * size, (rows, o.route, o.route.width)
+        case op.ScoreExperts():
+            scoring = o.source, o.source.width, o.totals, _vector(o.correction), o.target
+            return routing.score_experts, _FUNCTION_COST * size, (rows, *scoring)
+        case op.GroupTopK():
+            return routing.group_top_k, size * o.source.width, _groups(o)
+        case op.KeepGroups():
+            return routing.keep_groups, o.best.target.elements * o.best.groups, (*_groups(o.best), o.kept)
+        case op.AdjustChosen():
+            amounts = _vector(o.amounts), o.amounts.outputs, o.multiply
+            return routing.adjust_chosen, size * o.amounts.outputs, (rows, o.route, o.route.width, *amounts)
+        case op.Weigh():
+            return routing.weigh, 2 * size, (rows, o.route, o.route.width, o.renormalise, float(o.factor))
     raise InputError(f"the operator that writes {written.name} can be mapped but not executed")
 
 
@@ -107,6 +141,10 @@ def _softmax(o: op.Softmax, region: Region, tokens: Tokens) -> Call:
 def _weights(o: op.Linear) -> tuple[Argument, ...]:
     bias = Bias(o.bias.inputs if o.bias else 0, o.axis == "y")
     return o.weights.values, o.weights.scales, matrix_of(o.weights), _vector(o.bias), bias
+
+
+def _groups(o: op.GroupTopK) -> tuple[Argument, ...]:
+    return o.source.tokens, o.source, o.source.width, o.target, o.target.width // 2, o.groups, o.size
 
 
 def _moments(o: op.Moments) -> tuple[Argument, ...]:

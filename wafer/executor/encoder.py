@@ -248,7 +248,7 @@ class Encoded:
         sharding = source.token_sharding
         if not (sharding and sharding.axis == "y" and tokens <= sharding.blocks * sharding.block):
             raise ValueError(f"{source.name} must shard the tokens of the pass along y")
-        if target.tokens < cdiv(tokens, rows) or target.width < source.width - step.offset:
+        if target.tokens < cdiv(tokens, rows) or target.width > source.width - step.offset:
             raise ValueError(f"{target.name} is too small for what is scattered")
         self.needs_one_sequence = True
         units, lines = self._place(patterns.scattering(sharding, tokens, rows), source, target, None)

@@ -166,6 +166,20 @@ class Even:
 
 
 @dataclass(frozen=True, slots=True)
+class Replicated:
+    """Every core holds all `size` indices."""
+
+    axis: Axis
+    size: int
+
+    def covered(self, cores: int) -> int:
+        return self.size
+
+    def indices(self, cores: int) -> Ints:
+        return np.tile(np.arange(self.size, dtype=np.int64), (cores, 1))
+
+
+@dataclass(frozen=True, slots=True)
 class Heads:
     """Attention heads along "x": `per_core` KV heads to each run of `columns` cores, which split their features.
 
@@ -186,6 +200,8 @@ class Heads:
     size_of_half: Size
     shared: bool = False
     copies: Size = 1
+    order: tuple[int, ...] | None = None
+    """A head's features are first put in this order."""
 
     @property
     def axis(self) -> Axis:
@@ -209,6 +225,8 @@ class Heads:
         within = core % self.columns * self.size_of_half + offset if self.halves else offset
         feature = which * half + within
         real = (copy < self.copies) & (head < len(self.heads)) & (within < half) & (feature < self.features)
+        if self.order:
+            feature = np.take(self.order, feature, mode="clip")
         first = ((self.heads.start + head) * self.members + self.chosen.start + member) * self.features
         return np.where(real, feature if self.shared else first + feature, -1).reshape(cores, -1)
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import Core, Kernel, Known, helper
-from waferscale.wafer.kernels.maths import cos, exp, sin
+from waferscale.wafer.kernels.maths import cos, exp, log, sin
 from waferscale.wafer.kernels.matmul import Blocks, block_in_turn
-from waferscale.wafer.kernels.simd import Mask, Vec, at_least, equal, lane_numbers, select, splat
+from waferscale.wafer.kernels.simd import Mask, Vec, at_least, equal, lane_numbers, lane_of, select, splat
 from waferscale.wafer.kernels.tiles import Matrix, multiply
 from waferscale.wafer.kernels.views import Local, absent, at, load, prefetch_below, present, store, store_where, word
 
@@ -90,7 +90,8 @@ def rotate(
         position = _positions(tokens, sharing, core, t)
         for pair in range(pairs):
             angle = position * load(frequencies, pair)
-            cosine, sine = cos(angle) * scale, sin(angle) * scale
+            still = equal(load(frequencies, pair), 0.0)
+            cosine, sine = select(still, 1.0, cos(angle) * scale), sin(angle) * scale
             for head in range(heads):
                 x = at(buffer, t * width + 2 * head * pairs + pair)
                 first, second = load(x, 0), load(x, pairs)
@@ -106,12 +107,12 @@ def append(
     source: Local,
     width: int,
     offset: int,
+    entry: int,
     cache: Local,
     slots: int,
     owners: Owners,
     scattered: int,
 ) -> None:
-    entry = width - offset
     for t in range(tokens.total):
         position = word(tokens.positions, t)
         if position % stage_rows == core.row:
@@ -175,6 +176,47 @@ def attend(
             )
 
 
+@helper
+def _held(slot: int, newest: int, newest_slot: int, capacity: int) -> int:
+    """A row's positions are numbered 0, 1, 2, ...; slots past the newest one's still hold the lap before."""
+    return newest - newest_slot + slot - (capacity if slot > newest_slot else 0)
+
+
+@Kernel
+def bias_scores(
+    core: Core,
+    rows: int,
+    scores: Local,
+    heads: int,
+    slots: int,
+    tokens: Tokens,
+    sharing: TokenBlocks,
+    stage_rows: int,
+    capacity: int,
+    period: int,
+    weight: float,
+    shift: int,
+    slopes: Local,
+    chunk: int,
+) -> None:
+    for t in range(rows):
+        position = _positions(tokens, sharing, core, t)
+        periods = first = splat(0.0)
+        for lane in range(LANES):  # Whole numbers divide exactly.
+            own, here = int(lane_of(position, lane)), equal(lane_numbers(), lane)
+            periods = select(here, (own + shift) // period, periods)
+            first = select(here, own // chunk * chunk if chunk else 0, first)
+        factor = log(periods + 1.0) * weight + 1.0
+        newest = (word(tokens.latest, min(t, tokens.total - 1)) - core.row) // stage_rows
+        newest_slot = newest % capacity
+        for head in range(heads):
+            x = at(scores, (t * heads + head) * slots)
+            for slot in range(slots):
+                held = splat(_held(slot, newest, newest_slot, capacity) * stage_rows + core.row)
+                biased = load(x, slot) * factor - load(slopes, head) * (position - held)
+                store(x, slot, select(held >= first, biased, -math.inf))
+
+
 @Kernel
 def softmax_max(
     core: Core,
@@ -203,9 +245,7 @@ def softmax_max(
             x = at(scores, (t * heads + head) * slots)
             largest = load(sinks, head) if present(sinks) else splat(-math.inf)
             for slot in range(slots):
-                # This row's positions are numbered 0, 1, 2, ...; slots past the newest one's still hold the lap before.
-                number = newest - newest_slot + slot - (capacity if slot > newest_slot else 0)
-                held = splat(number * stage_rows + core.row)
+                held = splat(_held(slot, newest, newest_slot, capacity) * stage_rows + core.row)
                 seen = (held >= 0.0) & (held <= position) & (held > too_old)
                 store(x, slot, select(seen, load(x, slot) * scale, -math.inf))
                 largest = at_least(load(x, slot), largest)

@@ -1,9 +1,10 @@
 """Kernels that pass over a buffer once: sums, norms and activations."""
 
 import math
+from typing import NamedTuple
 
 from waferscale.wafer.kernels.compiler import Kernel, Known, helper
-from waferscale.wafer.kernels.maths import normal_cdf, sqrt, times_sigmoid
+from waferscale.wafer.kernels.maths import normal_cdf, sqrt, tanh, times_sigmoid
 from waferscale.wafer.kernels.simd import Vec, at_least, at_most, fma, splat
 from waferscale.wafer.kernels.views import Local, at, load, prefetch_at, present, store
 
@@ -32,6 +33,23 @@ def add(rows: int, source: Local, target: Local, width: int) -> None:
         prefetch_at(source, i + _AHEAD)
         prefetch_at(target, i + _AHEAD)
         store(target, i, load(target, i) + load(source, i))
+
+
+@Kernel
+def scale(rows: int, buffer: Local, width: int, factor: float, capped: Known, cap: float) -> None:
+    for i in range(rows * width):
+        value = load(buffer, i) * factor
+        store(buffer, i, tanh(value / cap) * cap if capped else value)
+
+
+@Kernel
+def multiply_by(
+    rows: int, buffer: Local, width: int, length: int, factors: Local, start: int, row: int, step: int, sigmoid: Known
+) -> None:
+    for t in range(rows):
+        for i in range(length):
+            value, factor = load(buffer, t * width + i), load(factors, start + t * row + i * step)
+            store(buffer, t * width + i, times_sigmoid(value, factor) if sigmoid else value * factor)
 
 
 @Kernel
@@ -65,6 +83,8 @@ def normalise(
     count: int,
     eps: float,
     split: int,
+    gain_offset: float,
+    weighted: int,
 ) -> None:
     each = splat(1.0) / count
     for t in range(rows):
@@ -76,10 +96,40 @@ def normalise(
             first_gain = length if segment >= split else 0
             for i in range(length):
                 prefetch_at(y, segment * length + i + _AHEAD)
-                value = (load(x, segment * length + i) - mean) * factor * load(gain, first_gain + i)
+                value = (load(x, segment * length + i) - mean) * factor
+                if segment < weighted:
+                    value = value * (load(gain, first_gain + i) + gain_offset)
                 store(y, segment * length + i, value + load(bias, first_gain + i) if present(bias) else value)
         for i in range(segments * length, width):
             store(y, i, load(x, i))
+
+
+class Pair(NamedTuple):
+    queries: int
+    keys: int
+
+
+@Kernel
+def normalise_across_heads(
+    rows: int,
+    buffer: Local,
+    width: int,
+    squares: Local,
+    gain: Local,
+    lengths: Pair,
+    counts: Pair,
+    terms: Pair,
+    eps: float,
+    gain_offset: float,
+) -> None:
+    for t in range(rows):
+        for part in range(2):
+            total = splat(0.0)
+            for term in range(terms[part]):
+                total += load(squares, t * (terms.queries + terms.keys) + part * terms.queries + term)
+            factor = splat(1.0) / sqrt(total / counts[part] + eps)
+            for i in range(part * lengths.queries, part * lengths.queries + lengths[part]):
+                store(buffer, t * width + i, load(buffer, t * width + i) * factor * (load(gain, i) + gain_offset))
 
 
 @helper

@@ -57,6 +57,13 @@ def times_sigmoid(factor: Vec, x: Vec) -> Vec:
 
 
 @primitive
+def tanh(x: Vec) -> Vec:
+    """Near zero it is a series, since 2 sigmoid(2x) - 1 cancels there."""
+    series = x * _polynomial(x * x, [1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
+    return select(abs(x) < 0.25, series, times_sigmoid(Vec.of(2.0), x * 2.0) - 1.0)
+
+
+@primitive
 def normal_cdf(x: Vec) -> Vec:
     """(1 + erf(x / sqrt 2)) / 2, by formula 7.1.26 of Abramowitz and Stegun's Handbook: within 1e-7."""
     t = Vec.of(1.0) / fma(abs(x), 0.3275911 / math.sqrt(2), 1.0)

@@ -88,6 +88,7 @@ def expert_up(
     biases: Local,
     bias: Bias,
     target: Local,
+    weighted: int,
 ) -> None:
     hit = 0
     for t in range(choice.tokens):
@@ -95,7 +96,8 @@ def expert_up(
             expert = held_expert(route, choice, t, rank)
             if expert >= 0:
                 x, y = at(source, t * width), at(target, hit * matrix.outputs)
-                _expert(expert, x, weights, scales, matrix, splat(1.0), y, False)
+                gate = load(route, t * choice.width + rank) if weighted else splat(1.0)
+                _expert(expert, x, weights, scales, matrix, gate, y, False)
                 _add_bias(core, biases, bias, expert * matrix.outputs, matrix.outputs, splat(1.0), y, 1)
                 hit += 1
 
@@ -113,6 +115,7 @@ def expert_down(
     biases: Local,
     bias: Bias,
     target: Local,
+    weighted: int,
 ) -> None:
     hit = 0
     for t in range(choice.tokens):
@@ -122,7 +125,7 @@ def expert_down(
         for rank in range(choice.chosen):
             expert = held_expert(route, choice, t, rank)
             if expert >= 0:
-                gate = load(route, t * choice.width + rank)
+                gate = load(route, t * choice.width + rank) if weighted else splat(1.0)
                 _expert(expert, at(source, hit * width), weights, scales, matrix, gate, y, True)
                 _add_bias(core, biases, bias, expert * matrix.outputs, matrix.outputs, gate, y, 1)
                 hit += 1
@@ -159,3 +162,21 @@ def lookup(
                 for i in range(matrix.inputs):
                     value = load(table, row * matrix.inputs + i) * _scale(scales, matrix, row, i // matrix.group)
                     store(y, i, load(y, i) + select(owner, value, 0.0))
+
+
+@Kernel
+def reshard(
+    core: Core, rows: int, source: Local, width: int, start: int, target: Local, size: int, along_y: int, blocks: Blocks
+) -> None:
+    x = block_in_turn(source, blocks.turn, blocks.sources, rows * width)
+    y = block_in_turn(target, blocks.turn, blocks.targets, rows * size)
+    if not blocks.accumulate:
+        for i in range(rows * size):
+            store(y, i, 0.0)
+    for lane in range(LANES):
+        held, wanted = (core.row, core.column + lane) if along_y else (core.column + lane, core.row)
+        shift = start + held * width - wanted * size
+        for i in range(max(shift, 0), min(shift + width, size)):
+            for t in range(rows):
+                value = select(equal(lane_numbers(), lane), load(x, t * width + i - shift), 0.0)
+                store(y, t * size + i, load(y, t * size + i) + value)

@@ -115,9 +115,9 @@ def kv_scatter(
         sender, slot, _, rows = message_of(lines.table, t)
         x, y = at(source, slot * width + offset), at(target, t // rows * target_width)
         x, y = group_of(x, unit, sender), group_of(y, unit, word(tokens.positions, t) % rows)
-        for i in range(width - offset):
+        for i in range(target_width):
             store(y, i, load(x, i))
-    count(lines, first, stop, (width - offset) * bits_of(source))
+    count(lines, first, stop, target_width * bits_of(source))
 
 
 @helper

@@ -5,34 +5,62 @@ It covers every token slot of its buffers. It computes in fp32 and rounds to the
 `wafer.kernels` implements them.
 """
 
-from waferscale.wafer.ir.operations.attention import ApplyRope, KVUpdate, Scores, Softmax, Values
+from waferscale.wafer.ir.operations.attention import ApplyRope, BiasScores, KVUpdate, Scores, Softmax, Values
 from waferscale.wafer.ir.operations.base import Approximate, Operation, Routing, Work
-from waferscale.wafer.ir.operations.elementwise import Activate, Add, Moments, Normalise
-from waferscale.wafer.ir.operations.matmul import ExpertDown, ExpertUp, Linear, Lookup
-from waferscale.wafer.ir.operations.selection import Gate, TopK
+from waferscale.wafer.ir.operations.elementwise import (
+    Activate,
+    Add,
+    Clear,
+    Moments,
+    Multiply,
+    Normalise,
+    NormaliseAcrossHeads,
+    Scale,
+)
+from waferscale.wafer.ir.operations.matmul import ExpertDown, ExpertUp, Linear, Lookup, Reshard
+from waferscale.wafer.ir.operations.selection import (
+    AdjustChosen,
+    Gate,
+    GroupTopK,
+    KeepGroups,
+    ScoreExperts,
+    TopK,
+    Weigh,
+)
 
-Matmul = Lookup | Linear | Scores
+Matmul = Lookup | Reshard | Linear | Scores
 """The operations that make partial sums, and so can be the kernel of a distributed GEMM."""
 
 __all__ = [
     "Activate",
     "Add",
+    "AdjustChosen",
     "ApplyRope",
     "Approximate",
+    "BiasScores",
+    "Clear",
     "ExpertDown",
     "ExpertUp",
     "Gate",
+    "GroupTopK",
     "KVUpdate",
+    "KeepGroups",
     "Linear",
     "Lookup",
     "Matmul",
     "Moments",
+    "Multiply",
     "Normalise",
+    "NormaliseAcrossHeads",
     "Operation",
+    "Reshard",
     "Routing",
+    "Scale",
+    "ScoreExperts",
     "Scores",
     "Softmax",
     "TopK",
     "Values",
+    "Weigh",
     "Work",
 ]

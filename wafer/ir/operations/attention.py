@@ -1,6 +1,7 @@
 """RoPE, the KV cache, and attention over the part of it that one core holds."""
 
 from dataclasses import dataclass
+from math import prod
 
 from waferscale.wafer.ir.memory import Buffer, SequenceSharding, Size, Tile
 from waferscale.wafer.ir.operations.base import EXP, SINCOS, Operation, Work, buffers_of
@@ -13,6 +14,7 @@ class ApplyRope(Operation):
     """RoPE in place on the first `heads` heads of buffer[t], each [first halves, second halves] of the core's pairs.
 
     The angle is the fp32 product of the token's position and the pair's frequency; `scale` multiplies the results.
+    A pair whose frequency is zero is left as it is.
     """
 
     written = "buffer"
@@ -49,10 +51,15 @@ class KVUpdate(Operation):
         return (self.source,)
 
     def work(self, rows: Size) -> tuple[Work, ...]:
-        return (Work(rows, self.source.width - self.offset),)
+        return (Work(rows, self.entry),)
 
     def in_bounds(self) -> bool:
-        return bool(self.offset + 2 * self.cache.shape[3] * self.cache.shape[4] == self.source.width)
+        return bool(self.offset + self.entry <= self.source.width)
+
+    @property
+    def entry(self) -> Size:
+        """The elements that a core caches for one token."""
+        return prod(self.cache.shape[2:])
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +92,33 @@ class Values(Scores):
 
     def in_bounds(self) -> bool:
         return self._agree(self.target, self.source)
+
+
+@dataclass(frozen=True, slots=True)
+class BiasScores(Operation):
+    """Make scores[t, head, slot] depend on the positions p of the query and k of the key, in place.
+
+    A `temperature` of (period, weight, shift) multiplies them by 1 + weight * log(1 + (p + shift) // period). With
+    ALiBi's `slopes` they fall by slope * (p - k). With a `chunk` they are -inf if k is in an earlier chunk than p.
+    """
+
+    written = "scores"
+    scores: Buffer
+    slots: Size
+    capacity: Size
+    temperature: tuple[int, float, int] | None
+    slopes: Tile | None
+    chunk: int | None
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        passes = Work(
+            sum(each is not None for each in (self.temperature, self.slopes, self.chunk)), rows * self.scores.width
+        )
+        return (Work(EXP, rows), passes) if self.temperature else (passes,)
+
+    def in_bounds(self) -> bool:
+        heads, rest = divmod(self.scores.width, self.slots)
+        return not rest and (self.slopes is None or self.slopes.outputs == heads)
 
 
 @dataclass(frozen=True, slots=True)

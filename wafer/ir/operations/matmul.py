@@ -53,6 +53,11 @@ class ExpertUp(Linear):
     """For each hit i: target[i] = weights[its expert] @ source[its token], and that expert's bias as in `Linear`."""
 
     routing: Routing
+    weighted: bool = False
+    """The expert's weight multiplies the source."""
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        return (*Linear.work(self, rows), Work(rows if self.weighted else 0, self.weights.inputs))
 
     def in_bounds(self) -> bool:
         routing = self.routing
@@ -65,9 +70,31 @@ class ExpertDown(Linear):
     """target[t] = the sum over token t's hits i of its weight x (weights[its expert] @ source[i] + bias), or zeros."""
 
     routing: Routing
+    weighted: bool = True
+    """Otherwise every weight is taken as one."""
 
     def work(self, rows: Size) -> tuple[Work, ...]:
-        return (*Linear.work(self, rows), Work(rows, self.weights.inputs))
+        return (*Linear.work(self, rows), Work(rows if self.weighted else 0, self.weights.inputs))
 
     def in_bounds(self) -> bool:
         return Linear.in_bounds(self) and self.weights.values.shape[0] == len(self.routing.held)
+
+
+@dataclass(frozen=True, slots=True)
+class Reshard(Operation):
+    """Take a vector that is sharded along `axis` to the other axis, as a matmul with the identity would.
+
+    target[t] is a partial sum to reduce along `axis`: the elements that both of the core's shards have, and else zeros.
+    The source's shards begin at element `start` of the target.
+    """
+
+    source: Buffer
+    target: Buffer
+    axis: Axis
+    start: int = 0
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        return Work(1, rows * self.target.width), Work(rows, least(self.source.width, self.target.width))
+
+    def in_bounds(self) -> bool:
+        return True

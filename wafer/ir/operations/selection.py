@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from waferscale.wafer.ir.memory import Buffer, Size, cdiv
+from waferscale.wafer.ir.memory import Buffer, Size, Tile, cdiv, least
 from waferscale.wafer.ir.operations.base import EXP, Operation, Work
 
 
@@ -41,6 +41,99 @@ class Gate(Operation):
 
     def work(self, rows: Size) -> tuple[Work, ...]:
         return (Work(EXP + 2, rows * cdiv(self.route.width, 2)),)
+
+    def in_bounds(self) -> bool:
+        return bool(self.route.width >= 2)
+
+
+@dataclass(frozen=True, slots=True)
+class ScoreExperts(Operation):
+    """target[t] = sigmoid(source[t]) + correction, or a softmax if `totals` has a `TopK` record with its total."""
+
+    source: Buffer
+    totals: Buffer | None
+    correction: Tile | None
+    target: Buffer
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        return (Work(EXP + 1, rows * self.source.width), Work(rows if self.correction else 0, self.source.width))
+
+    def in_bounds(self) -> bool:
+        totals = self.totals is None or self.totals.shape == (self.source.tokens, 3)
+        corrected = self.correction is None or self.correction.outputs == self.source.width
+        return totals and corrected and self.source.shape == self.target.shape
+
+
+@dataclass(frozen=True, slots=True)
+class GroupTopK(Operation):
+    """target[t * groups + g] = the `TopK` record of this core's part of group g of source[t]. A group is `size` ids."""
+
+    source: Buffer
+    target: Buffer
+    groups: int
+    size: int
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        return Work(1, rows * self.target.width), Work(self.source.tokens * self.target.width, self.source.width)
+
+    def in_bounds(self) -> bool:
+        return bool(self.target.tokens == self.source.tokens * self.groups and self.target.width % 2 == 0)
+
+
+@dataclass(frozen=True, slots=True)
+class KeepGroups(Operation):
+    """Set the scores that `best` read to -inf, except in the `kept` groups whose merged records add up to most."""
+
+    best: GroupTopK
+    kept: int
+
+    def reads(self) -> tuple[Buffer, ...]:
+        return self.best.source, self.best.target
+
+    def writes(self) -> Buffer:
+        return self.best.source
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        """A core ranks only the groups of which it holds a part."""
+        scores, groups = self.best.source, self.best.groups
+        held = least(cdiv(scores.width, self.best.size) + 1, groups)
+        return Work(rows * (self.best.target.width // 2 + 2 * held), groups), Work(rows, scores.width)
+
+    def in_bounds(self) -> bool:
+        return self.best.in_bounds()
+
+
+@dataclass(frozen=True, slots=True)
+class AdjustChosen(Operation):
+    """Subtract from each value of a record its id's entry of `amounts`, or multiply it by that.
+
+    The amounts are sharded over the columns. Only the core that has the entry keeps the value and the id, and the
+    others write zeros, so a sum along the row restores the record.
+    """
+
+    written = "route"
+    route: Buffer
+    amounts: Tile
+    multiply: bool
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        return (Work(4, rows * (self.route.width // 2)),)
+
+    def in_bounds(self) -> bool:
+        return bool(self.route.width >= 2)
+
+
+@dataclass(frozen=True, slots=True)
+class Weigh(Operation):
+    """Multiply a record's values in place by `factor`, and if `renormalise`, divide them by their sum."""
+
+    written = "route"
+    route: Buffer
+    renormalise: bool
+    factor: float
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        return (Work(3 * rows if self.renormalise else rows, self.route.width // 2),)
 
     def in_bounds(self) -> bool:
         return bool(self.route.width >= 2)

@@ -94,7 +94,7 @@ class DistributedGemm(Step):
 class KVScatter(Step):
     """Bring the keys and values of sharded tokens to the rows that cache them.
 
-    For each token i of the pass, the core that holds it multicasts source[its slot, offset:] along its whole column, as
+    For each token i of the pass, the core that holds it multicasts source[its slot], from `offset`, along its column as
     one message, and the row that owns the token's position keeps it in target[i // rows].
     """
 
