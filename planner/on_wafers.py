@@ -14,7 +14,6 @@ from waferscale.mapper.problem import Lengths, Mapping, MappingProblem
 from waferscale.mapper.schedule import decode_phase
 from waferscale.planner.evidence import projection
 from waferscale.planner.explain import formula
-from waferscale.planner.pipeline import Pipeline
 from waferscale.planner.platform import Capacity, ReplicaMemory, ServingEstimate, Shortage, Workload
 from waferscale.planner.speed import Speed
 from waferscale.wafer.ir.cost import Cost
@@ -33,7 +32,7 @@ class OnWafers:
     def _mapper(self) -> Callable[[Workload], Mapper]:
         """Questions about one workload on several counts of wafers share a mapper."""
 
-        @lru_cache(maxsize=3)
+        @lru_cache(maxsize=12)
         def mapper(load: Workload) -> Mapper:
             lengths = Lengths(load.prompt_len, load.output_len, load.prefix_len)
             return Mapper(replace(self.template, context=load.context, batch=load.users, lengths=lengths))
@@ -109,7 +108,7 @@ class OnWafers:
             verify_s=lambda tokens: _verify_cycles(mapping, workload, tokens) / clock,
             room=lambda most_context: self._room(mapping, workload, devices, most_context),
             projection=projection(mapping, workload.users, time.batching.product if time.batching.chunk else None),
-            pipeline=Pipeline(mapping),
+            mapping=mapping,
         )
 
     def _room(self, mapping: Mapping, workload: Workload, devices: int, most_context: int) -> Capacity:

@@ -9,7 +9,7 @@ from waferscale.planner.explain import Formula
 from waferscale.planner.speed import Speed
 
 if TYPE_CHECKING:
-    from waferscale.planner.pipeline import Pipeline
+    from waferscale.mapper.problem import Mapping
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,8 @@ class ServingEstimate:
     """The time of a step that scores this many tokens for each user."""
     room: Callable[[int], Capacity] | None = field(default=None, repr=False, compare=False)
     """Finds what this very layout holds, up to a longest context, if that differs from what its devices could."""
-    pipeline: "Pipeline | None" = field(default=None, repr=False, compare=False)
-    """On wafers, this times any pass stage by stage."""
+    mapping: "Mapping | None" = field(default=None, repr=False, compare=False)
+    """On wafers, this is the mapping behind the figures."""
 
     @property
     def paid_devices(self) -> int:
