@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from waferscale.models.config import Config
-from waferscale.models.ops import LMHead, Tensor
+from waferscale.models.ops import LMHead
 from waferscale.models.spec import ModelSpec
 
 _SCORER = re.compile(r"For(Sequence|Token)Classification$|RewardModel$")
@@ -18,17 +18,12 @@ def with_declared_head(spec: ModelSpec, config: Config) -> ModelSpec:
         return spec
     if scorer := _SCORER.search(classes[0]):
         labels = len(config.section("id2label").values) or config.size("num_labels", 2 if scorer[1] else 1)
-        bias = (Tensor("score_bias", (labels,)),) if scorer[1] == "Token" else ()
-        head = replace(_plain(head), vocab=labels, tied_to=None, extras=bias)
+        head = replace(head, vocab=labels, tied_to=None, bias=scorer[1] == "Token")
         note = f"This is a reward model or a classifier: a head with {labels:,} output(s) replaces the LM head."
     elif _BACKBONE.search(classes[0]) and not head.tied_to:
         # A pass must end in a record for the host. One row of the embedding gives it, and adds no parameter.
-        head = replace(_plain(head), vocab=1, tied_to=spec.ops[0].name)
+        head = replace(head, vocab=1, tied_to=spec.ops[0].name, bias=False)
         note = "This is an embedding model, with no LM head. Sending its vector to the host is not timed."
     else:
         return spec
     return replace(spec, ops=(*spec.ops[:-1], head), executable=False, notes=(*spec.notes, note))
-
-
-def _plain(head: LMHead) -> LMHead:
-    return replace(head, extras=())

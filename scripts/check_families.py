@@ -26,7 +26,7 @@ CONTEXT = 100
 STORED_TRIALS = 3
 ROPE_CHECKED = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gpt_oss")
 CONV_LAYERS = ("conv", "full_attention")
-IN_VISION_MODELS = ("step3p7",)
+IN_VISION_MODELS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "step3p7")
 ALIASES = ("kimi_k2", "mimo", "step3p5")
 """These are other families by another name, which transformers does not know."""
 ROPES = (
@@ -144,6 +144,26 @@ def random_config(family: str, rng: random.Random) -> dict[str, Any]:
         | some(20, "share_expert_dim")
         | one(moe_layers_enum=("1,2,5", [3, 4]), attention_other_setting=(None, {"num_attention_heads": 4 * kv_heads}))
         | {"layer_types": rng.choices(("full_attention", "sliding_attention"), k=layers)},
+        "cohere": {"num_key_value_heads": kv_heads} | flags("use_qk_norm"),
+        "cohere2": {"num_key_value_heads": kv_heads} | window | one(sliding_window_pattern=(2, 4)),
+        "ernie4_5": gqa | flags("use_bias"),
+        "ernie4_5_moe": gqa
+        | some(20, "moe_intermediate_size")
+        | one(moe_k=(1, 3), moe_num_experts=(4, 7), moe_num_shared_experts=(0, 2), moe_layer_interval=(1, 2))
+        | one(moe_layer_start_index=(0, 3), moe_layer_end_index=(-1, 6)),
+        "gemma": gqa,
+        **dict.fromkeys(("glm", "glm4"), gqa | one(head_dim=(8, 16))),
+        "ministral": gqa | one(sliding_window=(None, 9)),
+        "ministral3": gqa | {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+        "olmoe": {"num_key_value_heads": kv_heads} | experts,
+        "phi": {"num_key_value_heads": kv_heads, "tie_word_embeddings": False},
+        "phimoe": gqa | local | flags("lm_head_bias") | {"tie_word_embeddings": False},
+        "qwen2_moe": qwen | qwen_moe | some(20, "shared_expert_intermediate_size") | flags("qkv_bias"),
+        "qwen2_vl": {"num_key_value_heads": kv_heads},
+        "qwen2_5_vl": {"num_key_value_heads": kv_heads},
+        "qwen3_vl": gqa,
+        "qwen3_vl_moe": gqa | qwen_moe,
+        "seed_oss": gqa | flags("attention_out_bias", "mlp_bias"),
     }[family]
     if family in ROPE_CHECKED:
         config |= {"rope_scaling": rng.choice(ROPES)} | rng.choice(({}, {"rope_theta": 500.0}))
@@ -166,7 +186,7 @@ def measure(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         delattr(model.base_model, name)
     named = dict(model.named_parameters())
     params = sum(weight.numel() for weight in named.values())
-    chosen = values.get("top_k_experts") or values.get("num_experts_per_tok", 0)
+    chosen = values.get("top_k_experts") or values.get("moe_k") or values.get("num_experts_per_tok", 0)
     idle = sum(w.numel() // len(w) * (len(w) - chosen) for name, w in named.items() if ".experts." in name)
     answer = {"params": params, "active_params": params - idle, "kv_elements": cached_elements(model, config)}
     if values["model_type"] in ROPE_CHECKED:

@@ -35,6 +35,10 @@ WHOLE_HEADS |= {"max_position_embeddings": 32}
 WINDOWS: dict[str, Any] = LLAMA | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
 GEMMA4 = WINDOWS | {"model_type": "gemma4_text", "global_head_dim": 16, "hidden_size_per_layer_input": 0}
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 8}
+YARN = STRETCH | {"rope_type": "yarn"}
+MROPE: dict[str, Any] = {"mrope_section": [1, 1, 1]}
+INTERLEAVED = {"rope_scaling": MROPE | {"rope_type": "default", "mrope_interleaved": True}}
+TOWER = {"vision_config": {"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 16}}
 CONFIGS: dict[str, dict[str, Any]] = {
     "gpt2": GPT2 | {"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5},
     "gpt2_untied": GPT2
@@ -111,6 +115,38 @@ CONFIGS: dict[str, dict[str, Any]] = {
     | {"model_type": "glm4_moe", "head_dim": 8, "use_qk_norm": True, "attention_bias": True, "first_k_dense_replace": 1}
     | {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3, "routed_scaling_factor": 2.5}
     | {"n_shared_experts": 1, "moe_intermediate_size": 7},
+    "gemma": LLAMA | {"model_type": "gemma", "hidden_act": "gelu"},
+    "cohere": LLAMA | {"model_type": "cohere", "logit_scale": 0.5, "attention_bias": True},
+    "cohere2": WHOLE_HEADS | {"model_type": "cohere2", "sliding_window": 4, "sliding_window_pattern": 2},
+    "phi": LLAMA | {"model_type": "phi", "head_dim": 8},
+    "glm": LLAMA | {"model_type": "glm", "head_dim": 8, "pad_token_id": None},
+    "glm4": LLAMA | {"model_type": "glm4", "head_dim": 8, "pad_token_id": None},
+    "ministral": WINDOWS | {"model_type": "ministral"},
+    "ministral3": LLAMA
+    | {"model_type": "ministral3"}
+    | {
+        "rope_parameters": YARN
+        | {"rope_theta": 100.0, "original_max_position_embeddings": 3, "llama_4_scaling_beta": 0.5}
+    },
+    "seed_oss": LLAMA | {"model_type": "seed_oss"},
+    "olmoe": WHOLE_HEADS
+    | {"model_type": "olmoe", "num_key_value_heads": 2, "num_experts": 3, "num_experts_per_tok": 2},
+    "qwen2_moe": LLAMA
+    | {"model_type": "qwen2_moe", "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 7}
+    | {"shared_expert_intermediate_size": 9, "use_sliding_window": True, "sliding_window": 4},
+    "ernie4_5": LLAMA | {"model_type": "ernie4_5", "use_bias": True},
+    "ernie4_5_moe": LLAMA
+    | {"model_type": "ernie4_5_moe", "moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 7},
+    **{
+        name: WHOLE_HEADS
+        | {"model_type": name, "num_key_value_heads": 2, "rope_scaling": MROPE | {"type": "mrope"}}
+        | TOWER
+        for name in ("qwen2_vl", "qwen2_5_vl")
+    },
+    "qwen3_vl": {"model_type": "qwen3_vl", "text_config": LLAMA | {"model_type": "qwen3_vl_text"} | INTERLEAVED}
+    | TOWER,
+    "qwen3_vl_moe": {"model_type": "qwen3_vl_moe", **TOWER}
+    | {"text_config": MOE | {"model_type": "qwen3_vl_moe_text", "moe_intermediate_size": 7} | INTERLEAVED},
     "minimax_m2": MOE | {"model_type": "minimax_m2", "head_dim": 8, "rotary_dim": 4},
 }
 
@@ -118,11 +154,15 @@ CONFIGS: dict[str, dict[str, Any]] = {
 def record(name: str, config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The names and shapes of the tensors are transformers' own; only their values come from the seed."""
     write_checkpoint(folder, config, {})
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    builder = (
+        transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
+    )
+    model = builder.from_config(transformers.AutoConfig.from_pretrained(folder))
     model.save_pretrained(folder, save_original_format=not name.endswith("_stacked"))
     shapes = {key: list(tensor.shape) for key, tensor in sorted(load_file(folder / "model.safetensors").items())}
+    shapes = {key: shape for key, shape in shapes.items() if "visual." not in key}
     write_checkpoint(folder, config, seeded_tensors(shapes))
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model = builder.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
     rows = model(torch.tensor([TOKEN_IDS])).logits[0, POSITIONS].tolist()

@@ -138,11 +138,34 @@ def minimax_m2(rng, config):
     return experts(rng) | {"head_dim": 8, "rotary_dim": rng.choice((2, 4, 8))}
 
 
+def phi(rng, config):
+    return {"head_dim": 8, "partial_rotary_factor": rng.choice((0.25, 0.5)), "tie_word_embeddings": False}
+
+
+def cohere2(rng, config):
+    return whole_heads(rng, config) | windows(rng, config) | {"logit_scale": 0.5}
+
+
+def ministral3(rng, config):
+    return {"rope_parameters": YARN | {"original_max_position_embeddings": 3, "llama_4_scaling_beta": 0.5}}
+
+
+def qwen2_moe(rng, config):
+    sizes = {key: rng.randint(3, 20) for key in ("moe_intermediate_size", "shared_expert_intermediate_size")}
+    return experts(rng, "num_experts") | sizes | flags(rng, "norm_topk_prob")
+
+
+def ernie4_5_moe(rng, config):
+    sizes = {"moe_intermediate_size": rng.randint(3, 20), "moe_num_shared_experts": rng.randint(0, 2)}
+    return experts(rng, "moe_num_experts", "moe_k") | sizes | {"moe_layer_start_index": 0}
+
+
 VARIANTS = {
     each.__name__: each
     for each in (
         *(phi3, gpt_neox, falcon, opt, olmo2, olmo3, smollm3, granite),
         *(gemma2, gemma3_text, gemma4_text, llama4_text, glm4_moe, minimax_m2),
+        *(phi, cohere2, ministral3, qwen2_moe, ernie4_5_moe),
     )
 }
 """By `model_type`: a function from the random numbers and a Llama's config to the keys that it changes."""

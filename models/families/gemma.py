@@ -25,6 +25,21 @@ _RESCALES: dict[str, Any] = {
 """The fields of the last norm of a Gemma 4 layer, whose whole output is multiplied by one number."""
 
 
+@family("gemma")
+def gemma(m: Stack) -> None:
+    """The first Gemma has no norm after its blocks, and its configs write `gelu` for the tanh approximation."""
+    activation = "gelu_tanh" if (named := m.activation(default="gelu")) == "gelu" else named
+    head_dim, rope = m.head_dim(required=True), m.rope()
+    m.use_rms_norm(gain_offset=1)
+    m.embed(multiplier=m.hidden**0.5)
+    for _ in m.layers():
+        m.norm("attention_norm")
+        m.attention(head_dim=head_dim, rope=rope, **m.biases())
+        m.norm("mlp_norm")
+        m.mlp(activation=activation)
+    m.head(tied=True)
+
+
 @family("gemma2")
 def gemma2(m: Stack) -> None:
     rope = m.rope()

@@ -1,6 +1,17 @@
 """Z.ai's GLM families with ordinary attention."""
 
-from waferscale.models.families.blocks import Stack, family
+from waferscale.models.families.blocks import BEFORE_NORM, Stack, family
+from waferscale.models.ops.spelling import fused
+
+
+@family("glm")
+def glm(m: Stack) -> None:
+    _dense_layers(m, post_norms=False)
+
+
+@family("glm4")
+def glm4(m: Stack) -> None:
+    _dense_layers(m, post_norms=True)
 
 
 @family("glm4_moe")
@@ -20,4 +31,21 @@ def glm4_moe(m: Stack) -> None:
         m.experts()
         if shared := c.size_or_zero("n_shared_experts"):
             m.mlp(shared * c.size("moe_intermediate_size"), "shared_expert")
+    m.head()
+
+
+def _dense_layers(m: Stack, post_norms: bool) -> None:
+    head_dim, rope = m.head_dim(required=True), m.rope(partial=0.5, interleaved=True)
+    output = BEFORE_NORM if post_norms else {}
+    m.use_rms_norm(1.5625e-7)
+    m.embed()
+    for _ in m.layers():
+        m.norm("attention_norm")
+        m.attention(head_dim=head_dim, rope=rope, qkv_bias=m.config.flag("attention_bias", True), **output)
+        if post_norms:
+            m.post_norm("attention_post_norm", at="post_self_attn_layernorm")
+        m.norm("mlp_norm")
+        m.mlp(names=fused("gate_up_proj", "gate", "up"), **output)
+        if post_norms:
+            m.post_norm("mlp_post_norm", at="post_mlp_layernorm")
     m.head()

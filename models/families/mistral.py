@@ -13,10 +13,23 @@ NUMBERED_EXPERTS: dict[str, Any] = {
 """The spelling of Mixtral's experts, which other makers took over."""
 
 
-@family("mistral")
+@family("mistral", "ministral")
 def mistral(m: Stack) -> None:
     window = m.optional_window(4096)
     llama_layers(m, m.windows([SLIDING if window else FULL] * m.depth, window), rope=m.rope())
+
+
+@family("ministral3")
+def ministral3(m: Stack) -> None:
+    """Its queries grow with the logarithm of the position, as in Llama 4."""
+    m.assume(rms_norm_eps=1e-5)
+    settings, temperature = m.config.section("rope_parameters"), None
+    if not settings.values:
+        raise m.config.wrong("rope_parameters", "an object with the settings of RoPE")
+    if weight := settings.number("llama_4_scaling_beta", 0, least=0):
+        temperature = settings.size("original_max_position_embeddings"), weight, 0
+    windows, head_dim = [m.optional_window()] * m.depth, m.head_dim(required=True)
+    llama_layers(m, windows, head_dim=head_dim, rope=m.rope(), temperature=temperature)
 
 
 @family("mixtral")

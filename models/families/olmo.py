@@ -15,6 +15,23 @@ def olmo3(m: Stack) -> None:
     _layers(m, [(window, local if window else whole) for window in m.windows(m.every(4, SLIDING), 4096)])
 
 
+@family("olmoe")
+def olmoe(m: Stack) -> None:
+    """Unlike the dense models, it normalises each block's input."""
+    if m.config.has("clip_qkv"):
+        m.cannot_execute("it clips its queries, keys and values")
+    kv_heads, rope = m.kv_heads(optional=True), m.rope()
+    m.use_rms_norm(1e-5)
+    m.embed()
+    for _ in m.layers():
+        m.norm("attention_norm")
+        m.attention(kv_heads=kv_heads, rope=rope, qk_norm="full", **m.biases())
+        m.norm("mlp_norm")
+        m.router(renormalise=m.config.flag("norm_topk_prob"))
+        m.experts(m.config.size("intermediate_size"))
+    m.head()
+
+
 def _layers(m: Stack, positions: list[tuple[int | None, Rope]]) -> None:
     """Each layer has its window and its RoPE in `positions`."""
     kv_heads = m.kv_heads(optional=True)

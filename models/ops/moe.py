@@ -24,6 +24,8 @@ class Router(Op):
     """The chosen scores are divided by their sum."""
     corrected: bool = False
     """A bias for each expert, which balances their load, is added to the scores for the choice alone."""
+    counts_correction: bool = False
+    """The family keeps that bias among its parameters, where most keep it as a buffer."""
     groups: int = 1
     """The experts form so many equal groups, and are chosen from the `kept_groups` that score highest."""
     kept_groups: int = 1
@@ -43,12 +45,13 @@ class Router(Op):
         sizes = {
             "bias": self.experts if self.bias else 0,
             "gain": 0 if self.norm_eps is None else self.hidden,
+            "correction": self.experts if self.counts_correction else 0,
             "expert_gain": self.experts if self.expert_gains else 0,
         }
         return tuple(Tensor(role, (size,)) for role, size in sizes.items() if size)
 
     def buffers(self) -> tuple[Tensor, ...]:
-        return (Tensor("correction", (self.experts,)),) if self.corrected else ()
+        return (Tensor("correction", (self.experts,)),) if self.corrected and not self.counts_correction else ()
 
     def format_of(self, role: str) -> WeightFormat:
         """The correction stays in fp32, as in checkpoints: its entries differ by less than 16 bits can tell."""

@@ -92,6 +92,13 @@ def test_sparse_mla_in_fp8_keeps_its_rope_part_at_16_bits_and_its_scales():
     assert waferscale.inspect("deepseek-v3.2").kv_bytes_per_token == 61 * 2 * (576 + 128)
 
 
+def test_qwen2_5_vl_is_its_text_model():
+    vision = {"model_type": "qwen2_5_vl", "vision_config": {"depth": 32}, "rope_scaling": {"type": "mrope"}}
+    result = waferscale.inspect(CATALOG["qwen2.5-7b"].config | vision)
+    assert (result.params, result.executable) == (7_615_616_512, True)
+    assert "no vision" in result.notes[0]
+
+
 def test_deepseek_v4_flash():
     config = {"model_type": "deepseek_v4", "vocab_size": 129_280, "hidden_size": 4096, "num_hidden_layers": 43}
     config |= {"num_attention_heads": 64, "head_dim": 512, "q_lora_rank": 1024, "o_lora_rank": 1024, "o_groups": 8}
