@@ -11,6 +11,7 @@ from waferscale.models.quantization.compressed_tensors import read_compressed_te
 from waferscale.models.quantization.formats import FORMATS, FP8_BY_ROW, MICROSCALED, MXFP8, in_blocks, integers
 from waferscale.models.quantization.modelopt import read_modelopt
 from waferscale.models.quantization.module_names import ModuleSet
+from waferscale.models.quantization.quark import read_quark
 from waferscale.models.quantization.scheme import Rule, Scheme, rules_by_format, skip_rule, skipped
 
 _SIGNS = {
@@ -55,6 +56,8 @@ def read_scheme(settings: Config, has_experts: bool) -> Scheme:
             return read_compressed_tensors(settings)
         case "gptq" | "auto-round" | "intel/auto-round":
             return _gptq(settings, method)
+        case "quark":
+            return read_quark(settings)
         case "awq":
             return _awq(settings)
         case "mlx":

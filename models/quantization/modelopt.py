@@ -25,6 +25,8 @@ def read_modelopt(settings: Config, original: WeightFormat | None = None) -> Sch
     # These say in other words what `quant_algo` and `quantized_layers` say.
     settings.accept("config_groups", "moe_quant_algo", "pre_quant_scale")
     skip = skip_rule(settings)
+    if "quant_algo" in settings.values and not settings.has("quant_algo"):  # Only the KV cache is quantised.
+        return Scheme("modelopt", None)
     if settings.text("quant_algo", among=(*_ALGORITHMS, _MIXED)) != _MIXED:
         rules = (replace(skip, stored=original),)
         return Scheme("modelopt", _format(settings), rules, rules_reach_spared=False)

@@ -22,6 +22,7 @@ _ROOTS = (
 )
 _ROOT = re.compile(r"^(?:(?:model|language_model|backbone|transformer|gpt_neox|decoder)\.)*")
 _EXPERT = re.compile(r"(?<=\bexperts)\.(\d{1,9})\b")
+_BLOCK = re.compile(r"layers\.(\d{1,9})\.(\w+)(?=[.*]|$)")
 _REGEX_SIGNS = re.compile(r"^\.[*+]|[\\^$()\[|+?]")
 _MOST_PATTERNS = 4096
 _MOST_REPEATS = 4
@@ -48,8 +49,12 @@ class ModuleSet:
         self._runs: set[str] = set()
         self._experts: dict[str, set[int]] = defaultdict(set)
         """Runs that number their experts are kept here without the numbers."""
+        self.blocks: set[tuple[int, str]] = set()
+        """These are the layers, and the modules directly within them, that entries spell out."""
         expressions, globs = [], []
         for entry in dict.fromkeys(entries):
+            if block := _BLOCK.match(_ROOT.sub("", entry)):
+                self.blocks.add((int(block[1]), block[2]))
             if entry.startswith("re:"):
                 expressions.append(_compile(entry[3:]))
             elif _REGEX_SIGNS.search(entry) and not entry.startswith("*"):

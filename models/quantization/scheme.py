@@ -10,6 +10,7 @@ _SKIP_KEYS = (
     "ignore",
     "ignored_layers",
     "modules_to_not_convert",
+    "exclude",
     "exclude_modules",
     "llm_int8_skip_modules",
     "skip_modules",
@@ -37,6 +38,11 @@ class Scheme:
     only: ModuleSet | None = None
     """Nothing outside this set is quantised."""
     rules_reach_spared: bool = True
+
+    @property
+    def quantises_weights(self) -> bool:
+        """Some checkpoints quantise only their KV cache."""
+        return any((self.usual, self.experts, *(rule.stored for rule in self.rules)))
 
     def rule_for(self, op: Op, names: list[str]) -> Rule | None:
         if isinstance(op, self.spared) and not self.rules_reach_spared:

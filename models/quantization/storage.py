@@ -11,7 +11,8 @@ from waferscale.models.ops import Embed, Experts, LMHead, Op, WeightFormat
 from waferscale.models.quantization.formats import FORMATS, TORCH_NAMES, choose_format
 from waferscale.models.quantization.methods import read_scheme
 from waferscale.models.quantization.module_names import module_names
-from waferscale.models.quantization.scheme import Scheme
+from waferscale.models.quantization.quark import quark_kv_type
+from waferscale.models.quantization.scheme import Rule, Scheme
 from waferscale.models.spec import ModelSpec
 
 _SECTIONS = ("quantization", "quantization_config", "compression_config")
@@ -75,7 +76,7 @@ def _as_published(spec: ModelSpec, config: Config) -> ModelSpec:
 
 def _quantised(spec: ModelSpec, scheme: Scheme) -> ModelSpec:
     ops: dict[str, Op] = {}
-    applied = set()
+    applied: set[Rule | None] = set()
     for op in spec.ops:
         if op.owner != op.name:
             op = replace(op, matrix_format=ops[op.owner].matrix_format)
@@ -90,13 +91,27 @@ def _quantised(spec: ModelSpec, scheme: Scheme) -> ModelSpec:
         ops[op.name] = op
     result = replace(spec, ops=tuple(ops.values()))
     label = " and ".join(_describe(each, scheme) for each in result.matrix_formats if each not in spec.matrix_formats)
-    result = replace(result, dtype=label or spec.dtype)
-    if not label or any(rule.stored and scheme.usual is None and rule not in applied for rule in scheme.rules):
-        result = _warned(result, f"A group of the quantisation settings names no module of this model. {_OFFER}")
+    doubts = [f"{doubt} {_OFFER}" for doubt in _doubts(spec, scheme, applied, bool(label))]
+    return replace(result, dtype=label or spec.dtype, warnings=(*spec.warnings, *doubts))
+
+
+def _doubts(spec: ModelSpec, scheme: Scheme, applied: set[Rule | None], changed: bool) -> Iterator[str]:
+    """Find the lists that do not fit the model, so that a size may be wrong."""
+    idle = any(rule.stored and scheme.usual is None and rule not in applied for rule in scheme.rules)
+    if idle or (scheme.quantises_weights and not changed):
+        yield "A group of the quantisation settings names no module of this model."
     experts = max((op.experts for op in spec.ops if isinstance(op, Experts)), default=0)
     if experts and any(rule.modules.splits_experts(experts) for rule in scheme.rules):
-        result = _warned(result, f"The experts of a layer are quantised unalike, but counted in one type. {_OFFER}")
-    return result
+        yield "The experts of a layer are quantised unalike, but counted in one type."
+    named = {block for rule in scheme.rules for layer, block in rule.modules.blocks if layer < spec.layers}
+    names = (
+        name for op in spec.ops if op.layer is not None for each in op.matrices() for name in op.module_names(each.role)
+    )
+    known = {part for name in names for part in name.split(".")[2:3]}
+    if unknown := [
+        block for block in named if "norm" not in block and not any(each.startswith(block) for each in known)
+    ]:
+        yield f"The quantisation settings name the module {excerpt(min(unknown))}, which this family's layers lack."
 
 
 def _describe(stored: WeightFormat, scheme: Scheme) -> str:
@@ -124,7 +139,7 @@ def _with_kv_dtype(spec: ModelSpec, settings: Config) -> ModelSpec:
 def _declared_kv_types(settings: Config) -> Iterator[str]:
     keys = ("kv_cache_quant_algo", "kv_cache_scheme", "kv_cache_dtype")
     settings.accept(*keys)
-    for value in filter(None, map(settings.get, keys)):
+    for value in filter(None, (*map(settings.get, keys), quark_kv_type(settings))):
         if isinstance(value, Mapping):
             value = f"{value.get('type', 'int')}{value.get('num_bits', 8)}"
         if str(value).lower() not in ("auto", "none"):

@@ -161,6 +161,22 @@ def test_compression_config_and_an_unmarked_regular_expression():
     assert set(types(spec, "layers.1.attention").values()) == {"bf16"}
 
 
+def test_quark_s_types_and_kv_cache():
+    fp8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
+    mxfp4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0", "ch_axis": -1}
+    settings = {"quant_method": "quark", "global_quant_config": {"weight": mxfp4, "input_tensors": mxfp4}}
+    settings |= {"layer_quant_config": {"*k_proj": {"weight": fp8, "output_tensors": fp8}}, "exclude": ["*o_proj"]}
+    spec = quantised("llama-3.1-8b", settings)
+    assert types(spec, "layers.1.attention") == {"q": "mxfp4", "k": "fp8", "v": "mxfp4", "out": "bf16"}
+    assert (spec.kv_dtype, spec.warnings) == ("fp8", ())
+
+
+@pytest.mark.parametrize("settings", [{"quant_algo": None}, {"quant_method": "compressed-tensors"}])
+def test_only_the_kv_cache_may_be_quantised(settings):
+    spec = quantised("llama-3.1-8b", settings | {"kv_cache_scheme": FP8_CACHE})
+    assert (spec.dtype, spec.kv_dtype, spec.warnings) == ("bf16", "fp8", ())
+
+
 def weights(**more):
     return {"config_groups": {"a": {"targets": ["Linear"], "weights": {"num_bits": 8, **more}}}}
 
@@ -177,6 +193,7 @@ def weights(**more):
         ),
         ({"quantization_config": {"quant_method": "fp8", "ignore": ["mlp.experts.5.up_proj"]}}, "unalike"),
         ({"quantization_config": {"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}}, "KV cache in 'nvfp4'"),
+        ({"quantization_config": {"quant_method": "fp8", "ignore": ["model.layers.1.ffn*"]}}, "module 'ffn'"),
         ({"quantization_bit": 4}, "quantization_bit"),
         ({"dtype": "float8_e4m3fn"}, "float8_e4m3fn"),
     ],
