@@ -18,6 +18,7 @@ from waferscale.common.names import choose, find, suggest
 from waferscale.common.units import parse_count
 from waferscale.models.spec import ModelSpec
 from waferscale.planner.deployment import GPU, WAFER, Deployment, Speculation
+from waferscale.planner.draft_head import with_draft_head
 from waferscale.planner.gpu import ENGINES, Gpu, Parallelism, gpu_names, is_gpu, load_gpu, override_gpu
 from waferscale.planner.on_gpus import OnGpus
 from waferscale.planner.platform import Platform
@@ -106,16 +107,21 @@ def read_deployment(argument: ModelArgument, given: Mapping[str, Any]) -> Deploy
         None,
         [*pricing_warnings(device, options), *(hardware_warnings(problem.hardware) if problem else ())],
     )
-    if "draft" in options:
+    if "draft_head" in options:
+        if "draft" in options:
+            raise InputError("Give a --draft MODEL or a --draft-head, not both.")
+        speculation = _speculation("a draft head", options)
+        platform = Speculating(platform, None, speculation.draft_len, speculation.acceptance)
+    elif "draft" in options:
         plain = {key: value for key, value in options.items() if key not in ("set", *_DEGREES)}
         draft, small, _ = _platform(options["draft"], Options("plan", plain), gpu)
-        speculation = _speculation(small, options)
+        speculation = _speculation(small.name, options)
         platform = Speculating(platform, draft, speculation.draft_len, speculation.acceptance)
         if small.vocab != spec.vocab:
             sizes = f"The draft has {small.vocab:,} tokens and the model {spec.vocab:,}"
             warnings.append(f"{sizes}: they must share a tokenizer.")
     elif stray := sorted(options.keys() & {"draft_len", "acceptance"}):
-        raise InputError(f"{flag(stray[0])} only matters with --draft MODEL.")
+        raise InputError(f"{flag(stray[0])} only matters with --draft MODEL or --draft-head.")
     workload, devices = read_workload(spec, options), options.value("devices")
     return Deployment(
         argument=argument,
@@ -140,7 +146,7 @@ def _platform(
     argument: ModelArgument, options: Options, gpu: Gpu | None
 ) -> tuple[Platform, ModelSpec, "MappingProblem | None"]:
     if gpu:
-        spec = read_model(argument, options).spec
+        spec = _as_served(read_model(argument, options).spec, options)
         fixed = Parallelism(**{key: options.value(key) for key in _DEGREES})
         return OnGpus(spec, gpu, read_kv_dtype(spec, options), fixed, options.choice("engine", ENGINES)), spec, None
     # These bring in NumPy, which an answer about GPUs does without.
@@ -155,10 +161,15 @@ def _platform(
         key: value for key, value in map_options(options).items() if key not in (*LENGTHS, "context", "objective")
     }
     problem = replace(resolve(argument, shared).problem, objective=options.choice("objective", OBJECTIVES))
+    problem = replace(problem, spec=_as_served(problem.spec, options))
     return OnWafers(problem, CAUSES), problem.spec, problem
 
 
-def _speculation(draft: ModelSpec, options: Options) -> Speculation:
+def _as_served(spec: ModelSpec, options: Options) -> ModelSpec:
+    return with_draft_head(spec) if "draft_head" in options else spec
+
+
+def _speculation(draft: str, options: Options) -> Speculation:
     if "acceptance" not in options:
-        raise InputError("--draft needs --acceptance, the chance that a drafted token is kept, such as 0.7.")
-    return Speculation(draft.name, options.value("draft_len"), options.value("acceptance"))
+        raise InputError("A draft needs --acceptance, the chance that a drafted token is kept, such as 0.7.")
+    return Speculation(draft, options.value("draft_len"), options.value("acceptance"))

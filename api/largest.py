@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from waferscale.api.deployments import command_words, hardware_list, options_by_hardware, read_deployment
-from waferscale.api.options import Options, pricing
+from waferscale.api.options import Options, pricing, serving
 from waferscale.api.records import Viewable
 from waferscale.common.errors import InputError
 from waferscale.common.flags import flag
@@ -19,7 +19,7 @@ from waferscale.planner.platform import ServingEstimate
 
 _DTYPES = ("fp32", "bf16", "fp8", "int8", "mxfp4", "int4")
 _FAST_DTYPES = ("bf16", "fp8", "mxfp4")
-_NOT_ASKED = ("set", "draft", "replicas", *(row.name for row in pricing.ROWS))
+_NOT_ASKED = ("set", "draft", "draft_head", "replicas", *(row.name for row in (*pricing.ROWS, *serving.ROWS)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,64 +1,24 @@
 """`plan`: how many wafers or GPUs a workload needs, how fast it runs and what it costs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from waferscale.api.deployments import command_words, hardware_list, map_options, options_by_hardware, read_deployment
-from waferscale.api.options import Options, arguments, file_name
+from waferscale.api.deployments import hardware_list, options_by_hardware, read_deployment
+from waferscale.api.options import Options, serving
 from waferscale.api.plan_failure import does_not_fit
-from waferscale.api.records import Viewable
+from waferscale.api.plans import Plan, describe
 from waferscale.api.setup import ModelArgument
 from waferscale.common.errors import InputError
-from waferscale.common.limits import MAX_CONTEXT
+from waferscale.common.limits import MAX_CONTEXT, MAX_DEVICES
 from waferscale.common.progress import Progress, quietly
 from waferscale.common.units import parse_count, parse_number
-from waferscale.planner.deployment import (
-    Deployment,
-    Point,
-    Speculation,
-    Target,
-    point,
-    rank_by_cost,
-    routing_notes,
-    total_and_bill,
-)
-from waferscale.planner.explain import Formula
-from waferscale.planner.platform import ReplicaMemory, Shortage
-from waferscale.planner.pricing import Assumption
+from waferscale.planner.deployment import Deployment, Target, rank_by_cost
+from waferscale.planner.platform import Shortage
 from waferscale.planner.search import Replicas, per_replica
 
-_FOR_SALE = "wse3,a100,h100,h200,b200"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan(Point, Viewable):
-    _VIEW = "plan"
-
-    fits: bool
-    dtype: str
-    kv_dtype: str
-    prompt_len: int
-    output_len: int
-    context: int
-    memory: ReplicaMemory
-    longest_context: int
-    """These users fit these devices at this context, up to `max_context`. On wafers it is found within 2%."""
-    max_context: int | None
-    """This is the model's own maximum."""
-    most_users: int
-    """This many users fit these devices at this context. On wafers it is found within 2%."""
-    speculation: Speculation | None
-    target: Target | None
-    assumptions: tuple[Assumption, ...]
-    formulas: tuple[Formula, ...] = field(repr=False)
-    notes: tuple[str, ...]
-    warnings: tuple[str, ...]
-    command: tuple[str, ...]
-    """These words give this deployment again, without a search."""
-    map_command: tuple[str, ...] | None
-    """These words map one replica, on a wafer."""
+_FOR_SALE = "wse3,a100,h100,h200,b200,b300"
 
 
 def plan(
@@ -73,18 +33,31 @@ def plan(
 
     With `min_speed`, in tokens/s for each user: find the cheapest deployment that gives it, over counts of devices,
     replicas and every kind of hardware in `hw`, which may then be a list such as `"wse3,h100"`.
+
+    With `request_rate`, `requests`, `max_ttft` or another option of the serving simulation, the plan also has
+    `ttft_ms`, `tpot_ms`, `request_ms` and `workload`, and its targets hold at a `percentile`.
     """
     given = Options("plan", options)
-    hardware = hardware_list(given.value("hw") if min_speed is None else given.get("hw", _FOR_SALE))
-    if min_speed is None and len(hardware) > 1:
-        raise InputError("--hw takes several only with --min-speed. To see them side by side, use `compare`.")
-    if min_speed is not None and replicas is not None:
+    speed = None if min_speed is None else parse_number(min_speed, "--min-speed", least=1e-6)
+    copies = None if replicas is None else parse_count(replicas, "--replicas", most=MAX_DEVICES)
+    searches = speed or "max_ttft" in given
+    hardware = hardware_list(given.get("hw", _FOR_SALE) if searches else given.value("hw"))
+    if not searches and len(hardware) > 1:
+        raise InputError(
+            "--hw takes several only with --min-speed or --max-ttft. To see them side by side, use `compare`."
+        )
+    if any(row.name in given for row in serving.ROWS):
+        # This brings in NumPy, which an analytic answer about GPUs does without.
+        from waferscale.api.serving import simulate_plan
+
+        return simulate_plan(model, given, hardware, copies, speed, on_progress)
+    if speed and copies:
         raise InputError("--min-speed chooses the number of replicas itself: leave out --replicas.")
     deployments = [read_deployment(model, each) for each in options_by_hardware(given, hardware)]
-    if min_speed is not None:
-        return _cheapest(deployments, parse_number(min_speed, "--min-speed", least=1e-6), on_progress)
+    if speed:
+        return _cheapest(deployments, speed, on_progress)
     (deployment,) = deployments
-    copies = parse_count(1 if replicas is None else replicas, "--replicas")
+    copies = copies or 1
     if copies > deployment.workload.users:
         raise InputError(f"--replicas {copies:,} is more than the {deployment.workload.users:,} users of --batch.")
     return _plan(deployment, _serve(deployment, copies), None)
@@ -112,37 +85,4 @@ def _plan(deployment: Deployment, replicas: Replicas, target: Target | None) -> 
     estimate, workload, spec = replicas.estimate, replicas.estimate.workload, deployment.spec
     room = estimate.room or partial(deployment.platform.capacity, workload, estimate.devices)
     capacity = room(max(spec.max_context or MAX_CONTEXT, workload.context))
-    total, costs = total_and_bill(deployment, replicas, deployment.workload.users)
-    copy: dict[str, Any] = {"wafers": estimate.devices, "context": workload.context, "batch": workload.users}
-    copy |= {
-        "prompt_len": workload.prompt_len,
-        "output_len": workload.output_len,
-        "prefix_len": workload.prefix_len or None,
-    }
-    map_command = None
-    if deployment.problem:
-        mapped = {**map_options(deployment.options), **copy, "objective": estimate.objective}
-        map_command = ("waferscale", "map", file_name(deployment.argument), *arguments(mapped))
-    return Plan(
-        **vars(point(deployment, replicas, deployment.workload.users)),
-        fits=True,
-        dtype=spec.dtype,
-        kv_dtype=deployment.kv_dtype,
-        prompt_len=workload.prompt_len,
-        output_len=workload.output_len,
-        context=workload.context,
-        memory=estimate.memory,
-        longest_context=capacity.longest_context,
-        max_context=spec.max_context,
-        most_users=replicas.count * capacity.most_users,
-        speculation=deployment.speculation,
-        target=target,
-        assumptions=deployment.assumptions,
-        formulas=(*estimate.formulas, *estimate.speed.formulas, total, *costs.formulas),
-        notes=(*spec.notes, *routing_notes(spec), *estimate.notes, *capacity.notes),
-        warnings=deployment.warnings,
-        command=command_words(
-            deployment, devices=estimate.devices, replicas=replicas.count if replicas.count > 1 else None
-        ),
-        map_command=map_command,
-    )
+    return describe(deployment, replicas, target, capacity)

@@ -30,5 +30,8 @@ MAX_CONTEXT = 2**27
 MAX_BATCH = 2**20
 MAX_TOKENS = 2**20
 """This bounds the tokens generated in one run."""
+MAX_REQUESTS = 5_000_000
+"""This bounds a trace or a simulation. It is a day at 57 requests a second."""
+MAX_TRACE_BYTES = 512 * 2**20
 MAX_SWEEP_POINTS = 100_000
 MAX_SEED = 2**63 - 1

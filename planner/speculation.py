@@ -1,10 +1,12 @@
-"""Speculative decoding: a small model drafts a few tokens, and the large one scores them in one step."""
+"""Speculative decoding: a small model or a head drafts a few tokens, and the large one scores them in one step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from waferscale.planner.draft_head import head_step_s
 from waferscale.planner.explain import formula
 from waferscale.planner.platform import Capacity, Platform, ServingEstimate, Shortage, Workload
+from waferscale.planner.speed import Speed
 
 _OF_THE_TARGET = {"step": "plain_step", "prompt": "target_prompt", "blocking": "target_blocking"}
 
@@ -16,18 +18,19 @@ def tokens_per_round(length: int, acceptance: float) -> float:
 
 @dataclass(frozen=True)
 class Speculating:
-    """The draft has the fewest devices of its own that hold it, and they are paid for."""
+    """A draft model has the fewest devices of its own that hold it, and they are paid for."""
 
     target: Platform
-    draft: Platform
+    draft: Platform | None
+    """None drafts with a head, which is the last layer of the target's model."""
     length: int
     acceptance: float
 
     def fewest(self, workload: Workload) -> int | None:
-        return self.draft.fewest(workload) and self.target.fewest(workload)
+        return self.target.fewest(workload) if self._draft_fits(workload) else None
 
     def fits(self, workload: Workload, devices: int) -> bool:
-        return self.target.fits(workload, devices) and self.draft.fewest(workload) is not None
+        return self.target.fits(workload, devices) and self._draft_fits(workload)
 
     def capacity(self, workload: Workload, devices: int, most_context: int) -> Capacity:
         return self.target.capacity(workload, devices, most_context)
@@ -37,17 +40,14 @@ class Speculating:
 
     def serve(self, workload: Workload, devices: int | None) -> ServingEstimate:
         large = self.target.serve(workload, devices)
-        try:
-            small = self.draft.serve(workload, None)
-        except Shortage as error:
-            raise replace(error, message=f"The draft model does not fit. {error}") from None
-        drafting_s, verify_s = self.length * small.speed.step_s, large.verify_s(self.length + 1)
+        draft_devices, small = self._drafting(large)
+        drafting_s, verify_s = self.length * small.step_s, large.verify_s(self.length + 1)
         speed = replace(
             large.speed,
             step_s=drafting_s + verify_s,
             # The two read a prompt side by side.
-            prompt_s=max(large.speed.prompt_s, small.speed.prompt_s),
-            blocking_s=max(large.speed.blocking_s, small.speed.blocking_s),
+            prompt_s=max(large.speed.prompt_s, small.prompt_s),
+            blocking_s=max(large.speed.blocking_s, small.blocking_s),
             idle_s=0.0,
             tokens_per_step=tokens_per_round(self.length, self.acceptance),
         )
@@ -55,9 +55,9 @@ class Speculating:
             "draft_len": self.length,
             "acceptance": self.acceptance,
             "verify": verify_s,
-            "draft_step": small.speed.step_s,
-            "draft_prompt": small.speed.prompt_s,
-            "draft_blocking": small.speed.blocking_s,
+            "draft_step": small.step_s,
+            "draft_prompt": small.prompt_s,
+            "draft_blocking": small.blocking_s,
             "target_prompt": large.speed.prompt_s,
             "target_blocking": large.speed.blocking_s,
         }
@@ -72,9 +72,22 @@ class Speculating:
         gain = speed.tokens_per_s / large.speed.tokens_per_s
         return replace(
             large,
-            draft_devices=small.devices,
+            draft_devices=draft_devices,
             speed=speed,
             limit=speed.limit({"drafting": drafting_s, "scoring the draft": verify_s}),
             formulas=formulas,
             notes=(*large.notes, f"With the draft, each user gets {gain:.2f} times the speed of plain decoding."),
         )
+
+    def _draft_fits(self, workload: Workload) -> bool:
+        return self.draft is None or self.draft.fewest(workload) is not None
+
+    def _drafting(self, large: ServingEstimate) -> tuple[int, Speed]:
+        """Give the draft's own devices and its times. A head's share of a prompt is in the target's already."""
+        if self.draft is None:
+            return 0, replace(large.speed, step_s=head_step_s(self.target, large), prompt_s=0.0, blocking_s=0.0)
+        try:
+            small = self.draft.serve(large.workload, None)
+        except Shortage as error:
+            raise replace(error, message=f"The draft model does not fit. {error}") from None
+        return small.devices, small.speed

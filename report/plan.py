@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from waferscale.api.plan_failure import PlanFailure
-from waferscale.api.planning import Plan
+from waferscale.api.plans import Plan
 from waferscale.common.format import counted, format_seconds
 from waferscale.planner.deployment import Target
 from waferscale.report.figures import PointTable, assumption_table, devices, dollars, request_prices
@@ -25,16 +25,25 @@ def _plan(plan: Plan, explain: bool) -> Iterator[RenderableType]:
     where = replicas + devices(plan.devices, plan.hardware, plan.kind)
     verdict = line(f"{plan.model} serves {counted(plan.users, 'user')} on {where}", "bold green")
     yield Text.assemble(verdict, f": {plan.layout}")
+    cached = f" ({plan.prefix_len:,} cached)" if plan.prefix_len else ""
     yield Text(
         f"Weights {plan.dtype}, KV cache {plan.kv_dtype} for {plan.context:,} tokens a user; prompts of "
-        f"{plan.prompt_len:,} and outputs of {plan.output_len:,}. Every figure is modelled.",
+        f"{plan.prompt_len:,}{cached} and outputs of {plan.output_len:,}. Every figure is modelled.",
         style="dim",
     )
     yield from (BLANK, rows(_figures(plan)), BLANK)
     yield from (Text("Assumed for each device", style="bold"), assumption_table(plan.assumptions))
     if explain:
-        yield from (BLANK, Text("Formulas, in bytes, seconds and cycles", style="bold"))
-        yield from (Text(str(formula)) for formula in plan.formulas)
+        yield from explanation(plan, "Formulas, in bytes, seconds and cycles")
+    yield from closing(plan)
+
+
+def explanation(plan: Plan, title: str) -> Iterator[RenderableType]:
+    yield from (BLANK, Text(title, style="bold"))
+    yield from (Text(str(formula)) for formula in plan.formulas)
+
+
+def closing(plan: Plan) -> Iterator[RenderableType]:
     again = [("Map it", plan.map_command), ("Repeat it", plan.command if plan.target else None)]
     if lines := [line(f"{title}: {shlex.join(words)}") for title, words in again if words]:
         yield from (BLANK, *lines)
@@ -61,16 +70,25 @@ def _figures(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Each user", f"{number(plan.tokens_per_s)} tokens/s, TPOT {format_seconds(plan.ms_per_token / 1000)}"
     yield "All users", f"{number(plan.total_tokens_per_s)} tokens/s"
     yield "Limit", plan.limit
-    yield "Evidence", evidence(plan.projection)
-    if draft := plan.speculation:
-        own = counted(plan.total_devices - plan.replicas * plan.devices, "more device")
-        yield "Draft", f"{draft.draft} on {own}: {draft.draft_len} tokens a round, {draft.acceptance:.0%} accepted"
-    energy = f"{number((plan.power_w or 0) / 1000)} kW, {number(plan.joules_per_token)} J a token"
-    yield "Power", "unknown: give --power" if plan.power_w is None else energy
+    yield from draft_row(plan, plan.total_devices)
+    yield power_row(plan)
     cost = f"{dollars(plan.usd_per_hour)} an hour, {dollars(plan.usd_per_million_tokens)} a million output tokens"
     yield "Cost", "unknown: give --price or --usd-per-hour" if plan.usd_per_hour is None else cost
     if plan.usd_per_request is not None:
         yield "", request_prices(plan)
+    yield "Evidence", evidence(plan.projection)
+
+
+def draft_row(plan: Plan, devices_with_draft: int) -> Iterator[tuple[str, str]]:
+    if draft := plan.speculation:
+        own = devices_with_draft - plan.replicas * plan.devices
+        where = f"{draft.draft} on {counted(own, 'more device')}" if own else f"{draft.draft} beside the model"
+        yield "Draft", f"{where}: {draft.draft_len} tokens a round, {draft.acceptance:.0%} accepted"
+
+
+def power_row(plan: Plan) -> tuple[str, str]:
+    energy = f"{number((plan.power_w or 0) / 1000)} kW, {number(plan.joules_per_token)} J a token"
+    return "Power", "unknown: give --power" if plan.power_w is None else energy
 
 
 def _target(plan: Plan, target: Target) -> Iterator[RenderableType]:

@@ -10,13 +10,15 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
-from waferscale.api.options import commands, fabric, hardware, mapper, model, pricing, workload
+from waferscale.api.options import commands, fabric, hardware, mapper, model, pricing, serving, workload
 from waferscale.api.options.option import AUTO, Option, is_auto
 from waferscale.common.errors import InputError
 from waferscale.common.flags import flag
 from waferscale.common.names import choose, suggest
 
-TABLE = tuple(row for group in (commands, workload, model, hardware, mapper, pricing, fabric) for row in group.ROWS)
+TABLE = tuple(
+    row for group in (commands, workload, serving, model, hardware, mapper, pricing, fabric) for row in group.ROWS
+)
 _FILE_NAMES = {"model": "config.json", "draft": "config.json", "mapping": "mapping.json"}
 
 

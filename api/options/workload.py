@@ -23,6 +23,7 @@ ROWS = (
     _requested("output_len", "N", "Tokens in each answer. Lengths that are left out fill --context.", or_auto(_TOKENS)),
     _requested("prefix_len", "N|SHARE", "Tokens of each prompt that are in the KV cache already."),
     _served("draft", "MODEL", "Decode speculatively, with this model on devices of its own."),
+    _served("draft_head", None, "Decode speculatively, with one more layer beside the model (MTP, EAGLE)."),
     _served("draft_len", "N", "Tokens drafted in a round.", count(most=64), 4),
     _served("acceptance", "SHARE", "The chance that a drafted token is kept, such as 0.7.", number(most=1)),
 )

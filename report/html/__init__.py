@@ -19,14 +19,17 @@ from waferscale.api.comparing import Comparison
 from waferscale.api.mesh_results import MeshResult
 from waferscale.api.records import Viewable
 from waferscale.api.results import FitFailure, MapResult
+from waferscale.api.serving import SimulatedPlan
 from waferscale.api.summaries import CAUSES
 from waferscale.common.files import PathLike, write_atomic
 from waferscale.common.format import format_bytes, format_count, format_seconds, plain_text
 from waferscale.report import palette
+from waferscale.report import serving as serving_words
 from waferscale.report.compare import findings
 from waferscale.report.figures import assumed, dollars
 from waferscale.report.html.frontier import chart, shown_points
 from waferscale.report.html.pack import pack
+from waferscale.report.html.serving import HEIGHT_PX, WIDTH_PX, charts
 from waferscale.report.scene.floor import dead_cores, floor_plan
 from waferscale.report.scene.links import link_terms
 from waferscale.report.scene.memory import memory_maps
@@ -50,7 +53,7 @@ def write_html(result: Viewable, path: PathLike) -> None:
 
 def notebook_html(result: Viewable) -> str:
     """Put the page in a sandboxed frame, so that it and the notebook cannot reach each other."""
-    if not isinstance(result, _Drawn | Comparison):
+    if not isinstance(result, _Drawn | Comparison | SimulatedPlan):
         return f"<pre>{html.escape(str(result))}</pre>"
     style = f"width:100%;height:{_NOTEBOOK_HEIGHT_PX}px;border:0"
     source = html.escape(page(result))
@@ -61,6 +64,9 @@ def page(result: Viewable) -> str:
     if isinstance(result, Comparison):
         wide, narrow = chart(result.curves, *_WIDE_CHART_PX), chart(result.curves, *_NARROW_CHART_PX)
         return _render("comparison", None, result=result, wide=wide, narrow=narrow)
+    if isinstance(result, SimulatedPlan):
+        drawn = {"charts": charts(result), "width": WIDTH_PX, "height": HEIGHT_PX}
+        return _render("serving", None, result=result, words=serving_words, **drawn)
     if not isinstance(result, _Drawn):
         return _render("text", None, result=result)
     scene: dict[str, Any] = {"floor": floor_plan(result), "defects": dead_cores(result), "palette": _colours()}
@@ -84,7 +90,7 @@ def _render(template: str, scene: dict[str, Any] | None, **values: Any) -> str:
             scene=scene and pack(scene),
             script=script,
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-            style=_joined("styles", ["page.css", "explorer.css", "frontier.css"]),
+            style=_joined("styles", ["page.css", "explorer.css", "frontier.css", "serving.css"]),
             **values,
         )
     )

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from waferscale.api.mapping import map_model, operator_graph
     from waferscale.api.mesh import Mesh
     from waferscale.api.mesh_results import MeshResult
-    from waferscale.api.planning import Plan, plan
+    from waferscale.api.planning import plan
+    from waferscale.api.plans import Plan
     from waferscale.api.records import DoesNotFit
     from waferscale.api.results import FitFailure, MapResult, RunResult
     from waferscale.api.running import run
@@ -35,7 +36,8 @@ _MODULES = {
     "api.mapping": ("map_model", "operator_graph"),
     "api.mesh": ("Mesh",),
     "api.mesh_results": ("MeshResult",),
-    "api.planning": ("Plan", "plan"),
+    "api.planning": ("plan",),
+    "api.plans": ("Plan",),
     "api.records": ("DoesNotFit",),
     "api.results": ("FitFailure", "MapResult", "RunResult"),
     "api.running": ("run",),

@@ -1,0 +1,84 @@
+"""The result of `plan`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from waferscale.api.deployments import command_words, map_options
+from waferscale.api.options import arguments, file_name
+from waferscale.api.records import Viewable
+from waferscale.planner.deployment import Deployment, Point, Speculation, Target, point, routing_notes, total_and_bill
+from waferscale.planner.explain import Formula
+from waferscale.planner.platform import Capacity, ReplicaMemory
+from waferscale.planner.pricing import Assumption
+from waferscale.planner.search import Replicas
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Point, Viewable):
+    _VIEW = "plan"
+
+    fits: bool
+    dtype: str
+    kv_dtype: str
+    prompt_len: int
+    prefix_len: int
+    """This many tokens of each prompt are in the KV cache already."""
+    output_len: int
+    context: int
+    memory: ReplicaMemory
+    longest_context: int
+    """These users fit these devices at this context, up to `max_context`. On wafers it is found within 2%."""
+    max_context: int | None
+    """This is the model's own maximum."""
+    most_users: int
+    """This many users fit these devices at this context. On wafers it is found within 2%."""
+    speculation: Speculation | None
+    target: Target | None
+    assumptions: tuple[Assumption, ...]
+    formulas: tuple[Formula, ...] = field(repr=False)
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    command: tuple[str, ...]
+    """These words give this deployment again, without a search."""
+    map_command: tuple[str, ...] | None
+    """These words map one replica, on a wafer."""
+
+
+def describe(deployment: Deployment, replicas: Replicas, target: Target | None, capacity: Capacity) -> Plan:
+    estimate, workload, spec = replicas.estimate, replicas.estimate.workload, deployment.spec
+    total, costs = total_and_bill(deployment, replicas, deployment.workload.users)
+    copy: dict[str, Any] = {"wafers": estimate.devices, "context": workload.context, "batch": workload.users}
+    copy |= {
+        "prompt_len": workload.prompt_len,
+        "output_len": workload.output_len,
+        "prefix_len": workload.prefix_len or None,
+    }
+    map_command = None
+    # `map` knows nothing of a draft head, so it would not give this mapping.
+    if deployment.problem and not deployment.options.get("draft_head"):
+        mapped = {**map_options(deployment.options), **copy, "objective": estimate.objective}
+        map_command = ("waferscale", "map", file_name(deployment.argument), *arguments(mapped))
+    return Plan(
+        **vars(point(deployment, replicas, deployment.workload.users)),
+        fits=True,
+        dtype=spec.dtype,
+        kv_dtype=deployment.kv_dtype,
+        prompt_len=workload.prompt_len,
+        prefix_len=workload.prefix_len,
+        output_len=workload.output_len,
+        context=workload.context,
+        memory=estimate.memory,
+        longest_context=capacity.longest_context,
+        max_context=spec.max_context,
+        most_users=replicas.count * capacity.most_users,
+        speculation=deployment.speculation,
+        target=target,
+        assumptions=deployment.assumptions,
+        formulas=(*estimate.formulas, *estimate.speed.formulas, total, *costs.formulas),
+        notes=(*spec.notes, *routing_notes(spec), *estimate.notes, *capacity.notes),
+        warnings=deployment.warnings,
+        command=command_words(
+            deployment, devices=estimate.devices, replicas=replicas.count if replicas.count > 1 else None
+        ),
+        map_command=map_command,
+    )

@@ -1,0 +1,74 @@
+"""A replica as the simulation sees it, made from a platform's estimate: its step times, its KV memory and its I/O."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from waferscale.planner.draft_head import head_step_s
+from waferscale.planner.on_gpus import OnGpus
+from waferscale.planner.platform import Platform, ServingEstimate
+from waferscale.planner.serving.gpu_steps import GpuSteps
+from waferscale.planner.serving.replica import Server
+from waferscale.planner.serving.steps import Prefill, StepTimes
+from waferscale.planner.speculation import Speculating
+
+
+def make_server(
+    platform: Platform, estimate: ServingEstimate, kv_bytes: Callable[[int], int], step_tokens: int, scored: int = 1
+) -> Server:
+    """`kv_bytes` sizes a sequence by its length. A step scores `scored` tokens for each user."""
+    workload, devices = estimate.workload, estimate.devices
+    if isinstance(platform, Speculating):
+        large = platform.target.serve(workload, devices)
+        drafting = platform.draft.serve(workload, None) if platform.draft else large
+        # A head's step keeps its share of the model's at any number of users.
+        share = 1 if platform.draft else head_step_s(platform.target, large) / large.speed.step_s
+        scoring = make_server(platform.target, large, kv_bytes, step_tokens, platform.length + 1)
+        small = make_server(platform.draft or platform.target, drafting, kv_bytes, step_tokens)
+        return replace(
+            scoring,
+            times=_SpeculativeSteps(scoring.times, small.times, platform.length * share),
+            kv_capacity_bytes=min(scoring.kv_capacity_bytes, small.kv_capacity_bytes),
+            tokens_per_step=estimate.speed.tokens_per_step,
+        )
+    if isinstance(platform, OnGpus):
+        plan = platform.plan(workload, devices)
+        # Whole sequences of the longest length leave memory over, which those of the mean length can use.
+        lengths = workload.context, workload.prompt_len + workload.output_len
+        held = (replace(plan, workload=replace(workload, context=n)).most_users * kv_bytes(n) for n in lengths)
+        return Server(
+            times=GpuSteps(plan, step_tokens, scored),
+            kv_bytes=kv_bytes,
+            kv_capacity_bytes=max(held),
+            io_bytes_per_s=plan.layout.devices * platform.gpu.network_bytes_per_s,
+            io_latency_s=platform.gpu.network_latency_s,
+        )
+    # The mapper is loaded only for an answer about wafers.
+    from waferscale.planner.serving.wafer_steps import WaferSteps
+
+    assert estimate.mapping
+    hardware = estimate.mapping.problem.hardware
+    return Server(
+        times=WaferSteps(estimate.mapping, scored),
+        kv_bytes=kv_bytes,
+        kv_capacity_bytes=workload.users * kv_bytes(workload.context),
+        has_token_budget=False,
+        io_bytes_per_s=estimate.mapping.wafers * hardware.link_bytes_per_s,
+        io_latency_s=hardware.link_latency_s,
+    )
+
+
+@dataclass(frozen=True)
+class _SpeculativeSteps:
+    """A step is a round: the draft's steps, one after another, and then the model's, which scores them."""
+
+    scoring: StepTimes
+    draft: StepTimes
+    draft_steps: float
+
+    def decode(self, users: int, context: float) -> tuple[float, float]:
+        drafting_s = self.draft_steps * self.draft.decode(users, context)[0] if users else 0.0
+        return drafting_s + self.scoring.decode(users, context)[0], 0.0
+
+    def prefill(self, tokens: int, prefix_len: int, users: int, ahead: int) -> Prefill:
+        """The two read a prompt side by side."""
+        return max(each.prefill(tokens, prefix_len, users, ahead) for each in (self.scoring, self.draft))

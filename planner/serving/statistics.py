@@ -1,0 +1,54 @@
+"""The latencies, totals and load over time of a simulation's outcome."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from waferscale.planner.serving.simulation import Outcome
+from waferscale.planner.serving.traffic import Seconds
+
+
+@dataclass(frozen=True)
+class Percentiles:
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+
+
+def ttft_s(outcome: Outcome) -> Seconds:
+    return outcome.first_token_s - outcome.arrival_s
+
+
+def request_s(outcome: Outcome) -> Seconds:
+    return outcome.done_s - outcome.arrival_s
+
+
+def tpot_s(outcome: Outcome) -> Seconds:
+    """Give each request's mean time between tokens. One with a single token has none; if all are so, it is 0."""
+    gaps = outcome.traffic.output_len - 1
+    tpot = (outcome.done_s - outcome.first_token_s)[gaps > 0] / gaps[gaps > 0]
+    return tpot if len(tpot) else np.zeros(1)
+
+
+def percentiles_ms(seconds: Seconds) -> Percentiles:
+    return Percentiles(1000 * float(seconds.mean()), *(1000 * np.percentile(seconds, (50, 90, 99))).tolist())
+
+
+def mean_between(starts: Seconds, ends: Seconds, edges: Seconds) -> Seconds:
+    """Average over time, between each pair of edges, the number of intervals that have started and not ended."""
+
+    def elapsed(times: Seconds) -> Seconds:
+        times = np.sort(times)
+        before = np.searchsorted(times, edges)
+        return before * edges - np.concatenate(([0.0], np.cumsum(times)))[before]
+
+    return np.diff(elapsed(starts) - elapsed(ends)) / np.diff(edges)
+
+
+def mean_users(outcome: Outcome) -> float:
+    """Average the requests in the system, less the time in which it first fills and last empties, if that is short."""
+    start, end = outcome.done_s.min(), outcome.arrival_s.max()
+    if start >= end / 2:
+        start, end = 0.0, outcome.done_s.max()
+    return float(mean_between(outcome.arrival_s, outcome.done_s, np.array([start, end]))[0])
