@@ -31,7 +31,9 @@ class Plan(Point, Viewable):
     max_context: int | None
     """This is the model's own maximum."""
     most_users: int
-    """This many users fit these devices at this context. On wafers it is found within 2%."""
+    """This many users fit at this context, and are given this same layout. On wafers it is found within 2%."""
+    users_in_memory: int
+    """This layout has the memory for this many users. It passes `most_users` if another layout is faster by then."""
     speculation: Speculation | None
     target: Target | None
     assumptions: tuple[Assumption, ...]
@@ -71,6 +73,7 @@ def describe(deployment: Deployment, replicas: Replicas, target: Target | None, 
         longest_context=capacity.longest_context,
         max_context=spec.max_context,
         most_users=replicas.count * capacity.most_users,
+        users_in_memory=replicas.count * (capacity.users_in_memory or capacity.most_users),
         speculation=deployment.speculation,
         target=target,
         assumptions=deployment.assumptions,

@@ -124,19 +124,10 @@ class OnGpus:
 
         held = plan.most_users
         kept = held if keeps_layout(held) else largest(keeps_layout, plan.workload.users, held)
-        notes = []
-        if kept < held:
-            faster = self.plan(replace(plan.workload, users=kept + 1), plan.devices).layout
-            notes.append(
-                f"This layout has the memory for {counted(held, 'user')} a replica, but past {kept:,} another is "
-                f"faster: {faster}."
-            )
         roomiest = max(self._every_plan(plan.workload, plan.devices), key=lambda each: each.most_users)
-        if roomiest.most_users > held:
-            notes.append(
-                f"The same GPUs hold up to {roomiest.most_users:,} users in another layout: {roomiest.layout}."
-            )
-        return Capacity(min(plan.longest_context, most_context), kept, tuple(notes))
+        note = f"The same GPUs hold up to {roomiest.most_users:,} users in another layout: {roomiest.layout}."
+        notes = (note,) if roomiest.most_users > held else ()
+        return Capacity(min(plan.longest_context, most_context), kept, notes, users_in_memory=held)
 
     def _notes(self, plan: GpuPlan) -> tuple[str, ...]:
         notes = []

@@ -51,6 +51,8 @@ class Capacity:
     most_users: int
     """This many users fit these devices at this context. On wafers it is found within 2%."""
     notes: tuple[str, ...] = ()
+    users_in_memory: int | None = None
+    """The memory of a layout may hold more users than `most_users`, past which another layout is faster."""
 
 
 @dataclass(frozen=True, kw_only=True)

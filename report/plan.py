@@ -62,7 +62,11 @@ def _figures(plan: Plan) -> Iterator[tuple[str, str]]:
     scope = f"{memory.scope} of a replica" if plan.replicas > 1 else memory.scope
     yield "Memory", f"{used} of {size(memory.capacity_bytes)} on {scope}"
     own = " (the model's maximum)" if plan.longest_context == plan.max_context else ""
-    yield "Room for", f"{counted(plan.most_users, 'user')}, or a context of {plan.longest_context:,} tokens{own}"
+    overtaken = (
+        f" (past {plan.most_users:,}, another layout is faster)" if plan.most_users < plan.users_in_memory else ""
+    )
+    users = counted(plan.users_in_memory, "user") + overtaken
+    yield "Room for", f"{users}, or a context of {plan.longest_context:,} tokens{own}"
     ttft = format_seconds(plan.first_token_s)
     if plan.users > plan.replicas:
         ttft += f", or {format_seconds(plan.burst_first_token_s)} on average if all the prompts come at once"

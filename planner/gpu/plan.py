@@ -49,11 +49,6 @@ class GpuPlan:
         return memory.most_users(self.timer.split, self.timer.gpu, self.workload.context, self.timer.kv_bytes)
 
     @property
-    def kv_tokens(self) -> int:
-        """The memory of this layout holds this many tokens, in sequences as long as the context."""
-        return self.most_users * self.workload.context
-
-    @property
     def longest_context(self) -> int:
         """The memory of this layout holds this context for these users. It may pass the model's own maximum."""
         return memory.longest_context(self.timer.split, self.timer.gpu, self.workload.users, self.timer.kv_bytes)

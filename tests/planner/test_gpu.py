@@ -298,7 +298,7 @@ def test_the_room_of_a_layout_that_another_overtakes_names_its_memory_too():
     forced = platform("deepseek-v3", gpu=B200, tensor=8).serve(workload, 8).room(2**27)
     free = platform("deepseek-v3", gpu=B200).serve(workload, 8).room(2**27)
     assert 700 < forced.most_users < 730 and not forced.notes
-    assert f"memory for {forced.most_users} users" in free.notes[0] and "data-parallel" in free.notes[0]
+    assert free.most_users < free.users_in_memory == forced.most_users and "data-parallel" in free.notes[0]
 
 
 @pytest.mark.parametrize("name", MODELS)

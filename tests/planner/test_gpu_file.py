@@ -58,7 +58,7 @@ def test_a_format_1_file_with_constants_of_its_own_gives_the_answers_of_release_
 ):
     write(tmp_path, TOP + 'base = "h100"\nmemory_efficiency = 0.8', "first.toml")
     answer = plan(model, hw=write(tmp_path, TOP + 'base = "first.toml"\nstep_overhead = "1 ms"'), **options)
-    assert answer.ms_per_token == pytest.approx(ms_per_token) and "format = 2" in answer.notes[0]
+    assert answer.ms_per_token == pytest.approx(ms_per_token) and any("format = 2" in note for note in answer.notes)
 
 
 def test_other_files_take_the_current_constants(tmp_path):
