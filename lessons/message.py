@@ -14,9 +14,10 @@ def send(hops: int, wavelets: int) -> int:
 
 def teach(wavelets: int = 100) -> None:
     hw = ws.simulate_messages([((0, 0), (1, 0))]).hardware
-    say(f"""Cores talk in wavelets of {hw.wavelet_bytes} bytes. A link carries one wavelet a cycle, a hop to the next
-        router takes {hw.hop_cycles} cycle, and the ramp between a core and its router takes {hw.ramp_cycles}.
-        Simulated, one wavelet reaches a neighbour in {send(NEAR, 1)} cycles.""")
+    say(f"""Each core has a router, with a link to each of its four neighbours. Cores talk in wavelets, packets of
+        {hw.wavelet_bytes} bytes, and a link carries one in each cycle of the clock. A hop, from one router to the next,
+        takes {hw.hop_cycles} cycle. The ramp, between a core and its own router, takes {hw.ramp_cycles}. Simulated,
+        which here means moved cycle by cycle, one wavelet reaches a neighbour in {send(NEAR, 1)} cycles.""")
     guess = predict(f"how many cycles do {wavelets:,} wavelets take to go {FAR} hops?", "cycles")
 
     cycles = send(FAR, wavelets)
@@ -41,14 +42,24 @@ def teach(wavelets: int = 100) -> None:
 
 def exercise() -> Exercise:
     values, hops = ws.inspect("llama-3.1-8b").hidden, 750
+    wavelets = values // 2
+    cycles = send(hops, wavelets)
+    ramps, packing = cycles - hops - wavelets, "a wavelet has 32 bits. How many values does it hold?"
     return Exercise(
-        f"""Between two layers, a token of llama-3.1-8b is {values:,} values. In 16 bits each, how many cycles do they
-        take to cross a wafer, {hops} hops?""",
-        answer=send(hops, values // 2),
+        f"""Between two layers of llama-3.1-8b, a piece of text is {values:,} values. In 16 bits each, exactly
+        how many cycles do they take to cross a wafer, {hops} hops?""",
+        answer=cycles,
         unit="cycles",
-        hint="how many values does one wavelet hold?",
-        working=f"Two values share a wavelet, so {values // 2:,} wavelets go over {hops} hops and two ramps.",
-        tolerance=0.005,
+        hint="Count the wavelets, and then add the hops and the ramps.",
+        working=f"Two values share a wavelet, so {wavelets:,} wavelets go over {hops} hops and two ramps.",
+        mistakes=[
+            (hops + wavelets, "the wavelets must also get from the core to its router, and at the end back down."),
+            (cycles - ramps / 2, "there is a ramp at each end."),
+            (hops * wavelets, "distance and length add. A router does not wait for the whole message."),
+            (hops * wavelets + ramps, "distance and length add. A router does not wait for the whole message."),
+            (wavelets + ramps, "the first wavelet must also cover the distance."),
+            *((length + hops + extra, packing) for length in (values, 2 * values) for extra in (0, ramps)),
+        ],
     )
 
 

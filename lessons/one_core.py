@@ -22,8 +22,10 @@ def gemv(side: int, sram_kib: int) -> ws.Mesh | ws.InputError:
 
 
 def teach(sram_kib: int = 48) -> None:
-    say(f"""A core has no cache and no DRAM behind it. Its {sram_kib} KiB of SRAM hold its code, its weights and
-        everything that it works on. Ask it for y = W x, with W square, 2 bytes a weight and 4 a value of x or y.""")
+    say(f"""A wafer is a grid of small processors, its cores. A core has no cache and no DRAM behind it. Its only
+        memory is {sram_kib} KiB of SRAM, the fast kind that is built into the chip, which holds its code and all that
+        it works on. Ask it for y = W x, where W is a square matrix of weights. A weight takes 2 bytes, and a value of x
+        or y takes 4.""")
     guess = predict("how many rows can W have?", "rows")
 
     side = bisect(range(1, 1024), False, key=lambda side: isinstance(gemv(side, sram_kib), ws.InputError))
@@ -39,23 +41,37 @@ def teach(sram_kib: int = 48) -> None:
         f"{result.code_reserve_bytes:,} + 2 × {side}² + 8 × {side} = "
         f"{result.code_reserve_bytes + 2 * side**2 + 8 * side:,} <= {result.sram_bytes:,}",
     )
-    say(f"With one more row, the allocator refuses: {gemv(side + 1, sram_kib)}")
+    say(f"With one more row, the emulator refuses: {gemv(side + 1, sram_kib)}")
     model = ws.inspect("llama-3.1-8b")
-    say(f"""The limit is capacity. Each of {model.model}'s square matrices has {model.hidden:,} rows, so just one of
-        them needs {math.ceil(model.hidden / side) ** 2:,} tiles like this, each on its own core. From there on,
+    say(f"""The limit is capacity. The language model {model.model} has square matrices of {model.hidden:,} rows. Just
+        one of them must be cut into {math.ceil(model.hidden / side) ** 2:,} blocks like this, or tiles, each on its own
+        core. From there on,
         computing means communicating.""")
 
 
 def exercise() -> Exercise:
     model, room = ws.inspect("llama-3.1-8b"), ws.Mesh(1).free_bytes
+    needed = model.weight_bytes
+
+    def too_few(cores: float) -> str | None:
+        short = needed - math.floor(cores) * room
+        close = 0 < short < needed / 50
+        return f"nearly, but so many cores are {short:,} B short. Keep every digit, and round up." if close else None
+
     return Exercise(
         f"""{model.model} has {model.params:,} weights of 2 bytes, and a core has {room:,} B left after its code.
         How many cores do the weights alone need?""",
-        answer=math.ceil(model.weight_bytes / room),
+        answer=math.ceil(needed / room),
         unit="cores",
-        hint="count the model's bytes first.",
-        working=f"2 × {model.params:,} = {model.weight_bytes:,} B, at {room:,} B a core.",
+        hint="Count the model's bytes first.",
+        working=f"2 × {model.params:,} = {needed:,} B, at {room:,} B a core, rounded up.",
         tolerance=0.01,
+        mistakes=[
+            (model.params / room, "that counts weights, and each of them takes 2 bytes."),
+            (2 * needed / room, "a weight takes 2 bytes here, and not 4."),
+            (needed / (48 * 1024), "the code takes part of the 48 KiB. Divide by what is left."),
+        ],
+        objection=too_few,
     )
 
 

@@ -1,7 +1,7 @@
 """Does placement matter?"""
 
 import waferscale as ws
-from waferscale.lessons.kit import Change, Exercise, bars, floorplans, predict, say, show
+from waferscale.lessons.kit import Change, Exercise, bars, explained, floorplans, predict, say, show
 
 CHANGE = Change("side", range(160, 1001), 1000, "scatter the stages over a whole wafer. What does that cost?")
 
@@ -12,8 +12,9 @@ def place(side: int, mapper: str) -> ws.MapResult:
 
 def teach(side: int = 200) -> None:
     tidy, scattered = place(side, "optimiser"), place(side, "random")
-    say(f"""gpt2 is split into {len(tidy.stages)} stages, each a rectangle of cores, and a token visits them in order.
-        Here are the same stages, placed in two ways.""")
+    say(f"""A language model writes a token, a word or part of one, by passing it through all its layers. Here gpt2 is
+        split into {len(tidy.stages)} stages, each a rectangle of cores with some of the layers, which a token visits in
+        order. The same stages are placed in two ways.""")
     floorplans({"optimised": tidy, "scattered": scattered})
     guess = predict("by what percentage does scattering slow a token down?", "%")
 
@@ -32,11 +33,11 @@ def teach(side: int = 200) -> None:
         f"         = ({cycles['scattered'][1]:,.0f} - {cycles['optimised'][1]:,.0f}) / {before:,.0f} = "
         f"{after / before - 1:.2%}",
     )
-    say(f"""Scattering multiplies the byte-hops between stages by
+    say(f"""Scattering multiplies the byte-hops between stages, their bytes times their hops, by
         {byte_hops["scattered"][1] / byte_hops["optimised"][1]:.1f}. But only one vector passes from stage to stage, and
         a hop is cheap: {cycles["optimised"][0] / before:.0%} of the time is spent inside the stages, where placement
-        changes nothing. The limit is {tidy.timing.limit}. For one user's speed, the size of a stage matters more than
-        its place, and that is the next lesson.""")
+        changes nothing. The limit is {explained(tidy.timing.limit)}. The next lesson changes the size of a stage
+        instead of its place.""")
 
 
 def exercise() -> Exercise:
@@ -47,9 +48,15 @@ def exercise() -> Exercise:
         from each stage to the next {hops:,} hops longer, at a cycle a hop. By what percentage is the token slower?""",
         answer=100 * handovers * hops / cycles,
         unit="%",
-        hint="count the handovers. As in lesson 2, extra distance costs the same however long the message is.",
+        hint="Count the handovers. As in lesson 2, extra distance costs the same however long the message is.",
         working=f"{handovers} handovers × {hops:,} cycles, over {cycles:,.0f}.",
-        tolerance=0.05,
+        tolerance=0.03,
+        mistakes=[
+            (100 * (handovers + 1) * hops / cycles, "the last stage hands over to nobody."),
+            (100 * hops / cycles, "the longer way comes between every two stages, and not just once."),
+            (handovers * hops / cycles, "that is a fraction. Give it as a percentage."),
+            (100 * handovers * hops / (cycles + handovers * hops), "divide by the time before the change."),
+        ],
     )
 
 

@@ -14,14 +14,21 @@ def reduce(cores: int, algorithm: str, wavelets: int) -> int:
     return ws.simulate_collective("reduce", algorithm, wavelets, mesh=(cores, 1)).runs[0].simulated_cycles
 
 
+def overhead() -> float:
+    """Return the fixed cycles that the cycle model charges for any reduce."""
+    mesh = ws.Mesh(2)
+    mesh.reduce(mesh.array("a", 1), along="x")
+    return mesh.run().by_cause["step_overhead"]
+
+
 def crossover(cores: int, rival: str) -> int:
-    """The shortest message for which the chain is as fast as its rival."""
+    """Return the shortest message for which the chain is as fast as its rival."""
     return bisect_left(range(LENGTHS[-1]), True, 1, key=lambda n: reduce(cores, "chain", n) <= reduce(cores, rival, n))
 
 
 def teach(cores: int = 64) -> None:
     say(f"""A row of {cores} cores must add up their vectors in the middle core. Here is the right half of a short row,
-        with core 0 in the middle:""")
+        with core 0 in the middle, and three ways to do it:""")
     show(
         "chain      0 < 1 < 2 < 3 < 4 < 5 < 6 < 7   each adds, and passes it on",
         "tree       0 < 1   2 < 3   4 < 5   6 < 7   then 0 < 2 and 4 < 6, then 0 < 4",
@@ -34,32 +41,47 @@ def teach(cores: int = 64) -> None:
     best = {length: min(row, key=row.__getitem__) for length, row in cycles.items()}
     guess.reveal(best[LENGTHS[-1]])
     table(["Wavelets", *ALGORITHMS, "Fastest"], [[n, *row.values(), best[n]] for n, row in cycles.items()])
-    for length in (LENGTHS[0], LENGTHS[-1]):
-        bars(f"Simulated cycles at length {length:,}", cycles[length])
+    say(f"""These cycles are simulated, and count only the wavelets' travel. Lesson 3's reduce took longer because the
+        model adds a fitted {overhead():,.0f} cycles for setting up each one. That is the same for all three ways, so it
+        is left out here.""")
+    distance, shortest = cores // 2, cycles[LENGTHS[0]]
+    bars("Cycles for one wavelet", {name: (distance, n - distance) for name, n in shortest.items()}, ["hops", "ramps"])
+    winner = best[LENGTHS[0]]
+    say(f"""Every way must cover the {distance} hops from the farthest core. They differ in depth, the number of cores
+        in a sequence that add and pass on, as each of those costs two ramps. So depth picks the winner, the {winner}.
+        Of its {shortest[winner]:,} cycles {distance} are distance, so its limit is
+        {"distance" if 2 * distance > shortest[winner] else "still depth"}.""")
+    bars(f"Cycles for {LENGTHS[-1]:,} wavelets", cycles[LENGTHS[-1]])
     short, long = cycles[LENGTHS[-2]], cycles[LENGTHS[-1]]
     slopes = {name: round((long[name] - short[name]) / (LENGTHS[-1] - LENGTHS[-2])) for name in ALGORITHMS}
     show(
         "when long: a start + wavelets × the inputs that queue at one core",
         *(f"{name:>9} = {long[name] - n * LENGTHS[-1]:,} + wavelets × {n}" for name, n in slopes.items()),
     )
-    say(f"""Short vectors are limited by depth: every core that adds and passes on costs two ramps. Long ones are
-        limited by contention, as a core takes in only one wavelet a cycle. The chain is deepest and queues least, so it
-        catches the tree at {crossover(cores, "tree"):,} wavelets and two-phase at
-        {crossover(cores, "two-phase"):,}.""")
+    say(f"""Long vectors are limited by contention: a core takes in only one wavelet a cycle, so its other inputs wait.
+        The chain is deepest and queues least, so it catches the tree at {crossover(cores, "tree"):,} wavelets and
+        two-phase at {crossover(cores, "two-phase"):,}.""")
 
 
 def exercise() -> Exercise:
     cores = 256
     wavelets = crossover(cores, "tree")
+
+    def race(guess: float) -> str | None:
+        if guess == wavelets or not (guess.is_integer() and 1 <= guess <= LENGTHS[-1]):
+            return None
+        chain, tree = (reduce(cores, name, int(guess)) for name in ("chain", "tree"))
+        advice = "The chain is still behind." if chain > tree else "The chain has caught up before that."
+        return f"at that length the chain takes {chain:,} cycles and the tree {tree:,}. {advice}"
+
     return Exercise(
-        f"On {cores} cores, from how many wavelets on is the chain as fast as the tree?",
+        f"On {cores} cores, what is the shortest message, in wavelets, for which the chain is as fast as the tree?",
         answer=wavelets,
         unit="wavelets",
-        hint=f"""try lengths with `waferscale fabric --collective reduce --mesh {cores}x1 --wavelets 50`, or draw a line
-        through two of them for each algorithm.""",
+        hint=f"Try whole lengths with `waferscale fabric --collective reduce --mesh {cores}x1 --wavelets 50`.",
         working=f"""Simulated at {wavelets} wavelets, the chain takes {reduce(cores, "chain", wavelets):,} cycles and
         the tree {reduce(cores, "tree", wavelets):,}. With one fewer, the tree is ahead.""",
-        tolerance=0.1,
+        objection=race,
     )
 
 

@@ -31,8 +31,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             exec(example, names)
         else:
             done = call(*example)
-            # The teaching page's sample answer is wrong on purpose, so that it gives nothing away.
-            assert done.status == (1 if "--answer" in example else 0), example
+            assert done.status == 0, example
             assert done.out or done.err, example
 
 

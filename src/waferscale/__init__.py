@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from waferscale.api.sweeping import sweep
     from waferscale.api.validation import validate
     from waferscale.common.errors import InputError, WaferscaleError
+    from waferscale.lessons.course import learn
 
 __version__ = "0.2.0"
 
@@ -44,6 +45,7 @@ _MODULES = {
     "api.sweeping": ("sweep",),
     "api.validation": ("validate",),
     "common.errors": ("InputError", "WaferscaleError"),
+    "lessons.course": ("learn",),
 }
 
 __all__ = [
@@ -61,6 +63,7 @@ __all__ = [
     "compare",
     "inspect",
     "largest_models",
+    "learn",
     "list_builtins",
     "map_model",
     "operator_graph",

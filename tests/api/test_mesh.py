@@ -142,8 +142,8 @@ def test_a_mistake_is_explained(mistake, words):
 
 
 def test_the_manual_runs_and_quotes_the_real_error(capsys):
-    manual = (Path(__file__).parents[2] / "docs" / "teaching.md").read_text(encoding="utf-8")
-    program, error = re.findall(r"```(?:python|text)\n(.*?)\n```", manual, re.DOTALL)
+    manual = (Path(__file__).parents[2] / "docs" / "programming.md").read_text(encoding="utf-8")
+    _, program, error = re.findall(r"```(?:python|text)\n(.*?)\n```", manual, re.DOTALL)
     exec(program, {})
     assert "A program on 4x4" in capsys.readouterr().out
     with pytest.raises(InputError, match=re.escape(error)):

@@ -1,7 +1,7 @@
 import pytest
 
 from waferscale import InputError
-from waferscale.lessons.answers import read_choice, read_number
+from waferscale.lessons.answers import amount, read_choice, read_number
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,11 @@ from waferscale.lessons.answers import read_choice, read_number
         ("Four times", "", 4),
         ("one hundred", "", 100),
         ("128x128", "", 128),
+        ("128²", "cores a side", 128),
+        ("252x252", "cores", 63_504),
+        ("a square of 1,000 by 1,000 cores", "cores", 1e6),
+        ("8 × 4 = 32", "cores", 32),
+        ("252^2", "cores", 63_504),
         ("-3", "", -3),
     ],
 )
@@ -37,6 +42,12 @@ def test_numbers_as_people_type_them(text, unit, number):
 def test_anything_else_is_asked_again(text):
     with pytest.raises(InputError, match="not one number"):
         read_number(text)
+
+
+def test_numbers_are_printed_without_exponents():
+    assert [amount(value) for value in (0, 2e-5, 0.0625, 99.96, 100, 3.47535e10, -1.5)] == [
+        *("0", "0.00002", "0.0625", "100", "100", "34,753,500,000", "-1.5")
+    ]
 
 
 def test_choices_as_people_type_them():

@@ -2,6 +2,7 @@
 
 import ast
 import io
+import math
 import re
 import runpy
 from functools import cache
@@ -10,8 +11,9 @@ import pytest
 from click.testing import CliRunner
 
 import waferscale as ws
+from waferscale.api.summaries import CAUSES
 from waferscale.commands.learn import command
-from waferscale.lessons import course, kit, matvec, message, placement, reductions, too_many_cores, two_ways
+from waferscale.lessons import course, kit, matvec, message, placement, reductions, screen, too_many_cores, two_ways
 
 NUMBERS = range(1, len(course.MODULES) + 1)
 
@@ -21,10 +23,19 @@ def call(*words):
 
 
 @cache
-def learn(*words):
+def printed(*words):
     result = call(*words)
     assert result.exit_code == 0, result.output
-    return " ".join(result.stdout.split())
+    return result.stdout
+
+
+def learn(*words):
+    return " ".join(printed(*words).split())
+
+
+@cache
+def exercise_of(number):
+    return course.lesson(number).exercise()
 
 
 def figures(pattern, text):
@@ -44,7 +55,42 @@ def test_a_lesson_has_every_part_in_order(number):
     assert re.search("Predict: .*The run says: .*█.*Change one thing: .*Exercise: ", learn(number))
     assert "limit" in learn(number)
     assert learn(*changed(number)) != learn(number)
-    assert "Enter to skip" not in learn(number)
+    assert "Enter to" not in learn(number)
+
+
+@pytest.mark.parametrize("number", NUMBERS)
+def test_a_lesson_has_no_exponents_and_no_block_larger_than_a_screen(number):
+    for text in (printed(number), printed(*changed(number)), exercise_of(number).solution):
+        assert not re.search(r"\de[-+]\d", text)
+    for text in (printed(number), printed(*changed(number))):
+        assert max(map(len, text.splitlines())) <= 80
+        assert max(len(block.splitlines()) for block in text.split("\n\n")) <= 22
+
+
+@pytest.mark.parametrize(
+    ("term", "definition"),
+    [
+        ("SRAM", "SRAM, the fast kind"),
+        ("wavelet", "wavelets, packets of"),
+        ("ramp", "ramp, between a core"),
+        ("multicast", "multicast one core, the root"),
+        ("byte-hops", "Byte-hops measure"),
+        ("color", "A color is"),
+        ("setting up collectives", "setting up collectives: the fixed cost"),
+        ("stage", "stages, each a rectangle"),
+        ("logit", "score, its logit"),
+        ("KV cache", "This is the KV cache"),
+        ("halo", "is called a halo"),
+    ],
+)
+def test_a_term_is_defined_in_the_lesson_where_it_first_appears(term, definition):
+    assert definition in next(learn(n) for n in NUMBERS if re.search(rf"\b{term}", learn(n), re.I))
+
+
+def test_every_limit_is_explained_wherever_it_concludes_a_lesson():
+    assert all(kit.explained(cause) != cause for cause in CAUSES.values())
+    for number in NUMBERS:
+        assert ("setting up collectives" in learn(number)) == ("setting up collectives: the" in learn(number))
 
 
 @pytest.mark.parametrize("number", NUMBERS)
@@ -62,11 +108,11 @@ def test_a_lesson_uses_only_the_public_names(number):
 @pytest.mark.parametrize(
     ("number", "pattern", "solve"),
     [
-        (1, "has # weights.* has # B", lambda weights, room: 2 * weights / room),
+        (1, "has # weights.* has # B", lambda weights, room: math.ceil(2 * weights / room)),
         (2, "is # values.* # hops", lambda values, hops: values / 2 + hops + 4),
         (3, "with a # x .* on #x", lambda size, side: 4 * size + 4 * size * (side - 1)),
-        # On 256 cores a chain takes 128 sends of 6 cycles and its root two inputs; a tree's root takes eight.
-        (4, "On # cores", lambda cores: cores / 2 * 6 / (8 - 2)),
+        # The chain takes 6 cycles a core of its half, and two inputs at its root. The tree's root takes eight.
+        (4, "On # cores", lambda cores: math.ceil((cores / 2 * 6 - 7 - 5) / (8 - 2))),
         (5, "of a #x", lambda side: 4 / side),
         (
             6,
@@ -81,13 +127,47 @@ def test_a_lesson_uses_only_the_public_names(number):
             lambda w, b, t, n, gb: (n * gb - w) * 1e9 // (b * t),
         ),
         (10, "cost .# an.* of # users # tokens", lambda usd, users, speed: usd / (users * speed * 3600) * 1e6),
+        (11, "on #x.* with # x", lambda side, block: 4 * side * (side - 1) * block * 4),
     ],
 )
 def test_an_exercise_can_be_solved_from_its_own_words(number, pattern, solve):
-    exercise = course.lesson(number).exercise()
+    exercise = exercise_of(number)
     answer = solve(*figures(pattern, " ".join(exercise.question.split())))
-    assert exercise.is_right(f"about {answer:,.4f} {exercise.unit}")
-    assert not exercise.is_right(str(1.25 * answer))
+    assert exercise.hint_for(f"about {answer:,.4f} {exercise.unit}") is None
+    assert exercise.hint_for(str(1.25 * answer))
+
+
+@pytest.mark.parametrize("number", NUMBERS)
+def test_each_known_mistake_gets_its_own_hint_and_the_solution_is_right(number):
+    exercise = exercise_of(number)
+    assert exercise.hint_for(exercise.solution.rpartition("The answer is")[2]) is None
+    for value, hint in exercise.mistakes:
+        assert value == exercise.answer or exercise.hint_for(f"{value:.9f}") == hint
+    assert all(exercise.hint_for(text) for text in ("0", "-5", "1e300"))
+
+
+@pytest.mark.parametrize(
+    ("number", "typed", "hint"),
+    [
+        (1, "356,456", "B short"),
+        (1, "356,457", None),
+        (2, "2,798", "from the core to its router"),
+        (4, "120", "still behind"),
+        (4, "135", "caught up before"),
+        (7, "252x252", None),
+        (7, "252²", None),
+        (7, "252", "the new side"),
+        (9, "26", None),
+        (9, "27", "27 users need"),
+        (9, "26.9", "Round down"),
+        (9, "25", "room for more"),
+        (12, "1", "A later cut"),
+        (12, "18", "An earlier cut"),
+    ],
+)
+def test_an_answer_is_marked_by_what_fits_or_wins(number, typed, hint):
+    given = exercise_of(number).hint_for(typed)
+    assert given is None if hint is None else hint in given
 
 
 def test_1_the_side_grows_with_the_root_of_the_sram():
@@ -114,6 +194,11 @@ def test_4_the_chain_is_deepest_and_queues_least(cores):
     assert max(short, key=short.get) == min(long, key=long.get) == "chain"
     wavelets = reductions.crossover(cores, "tree")
     assert reductions.reduce(cores, "chain", wavelets - 1) > reductions.reduce(cores, "tree", wavelets - 1)
+
+
+def test_4_the_limit_of_a_short_vector_is_its_larger_part():
+    assert figures("Of its # cycles # are distance, so its limit is distance", learn(*changed(4))) == [301, 256]
+    assert "its limit is still depth" in learn(4, "--change", 16)
 
 
 def test_5_the_mesh_jams_below_its_bisection_bound():
@@ -155,6 +240,16 @@ def test_10_speed_costs_money_on_gpus_and_size_on_a_wafer():
     assert min(figures("is worth # times the speed, and the wafer # times", learn(10))) > 1
 
 
+def test_11_the_exchange_dominates_small_blocks_only():
+    assert outcome(*changed(11)) < 50 < outcome(11)
+
+
+def test_12_the_verdict_follows_the_cycles():
+    for words in ((12,), changed(12)):
+        yours, ours = figures(r"yours = [\d,]+ / # .* ours = [\d,]+ / #", learn(*words))
+        assert ("You beat ours" in learn(*words)) == (yours < ours)
+
+
 def test_answers_are_marked_from_the_command_line():
     right, wrong = call(3, "--answer", "1.5 KiB"), call(3, "--answer", "768")
     assert (right.exit_code, wrong.exit_code) == (0, 1)
@@ -165,13 +260,37 @@ def test_answers_are_marked_from_the_command_line():
 
 def test_a_student_at_a_terminal_is_asked_and_may_try_again(monkeypatch, capsys):
     typed = ["dunno", "160 cycles", "0", "1k", "", "", "4000", "2,802"]
-    monkeypatch.setattr(kit, "_interactive", lambda: True)
+    monkeypatch.setenv("LINES", "500")
+    monkeypatch.setattr(screen, "_at_terminal", lambda: True)
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(typed)))
-    course.take(2, None)
+    ws.learn(2)
     said = " ".join(capsys.readouterr().out.split())
     assert re.search("not one number.*You said 160 cycles: close.*wavelets: .*1,088 cycles.*Not yet.*Right", said)
-    course.take(2, None)  # The input has ended.
+    ws.learn(2)  # The input has ended.
     assert "--answer" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("number", [1, 3, 4, 11])
+def test_a_terminal_of_24_lines_waits_before_anything_scrolls_away(number, monkeypatch, capsys):
+    screens = []
+    monkeypatch.setenv("LINES", "24")
+    monkeypatch.setattr(screen, "_at_terminal", lambda: True)
+    monkeypatch.setattr("builtins.input", lambda prompt: screens.append(capsys.readouterr().out + prompt) or "")
+    ws.learn(number)
+    assert any(each.endswith("(Enter to go on) ") for each in screens)
+    assert max(len(each.strip("\n").splitlines()) for each in screens) <= 24
+
+
+def test_a_notebook_is_given_calls_and_needs_nobody_at_it(monkeypatch, capsys):
+    def nobody(prompt):
+        raise NotImplementedError
+
+    for module in (screen, course):
+        monkeypatch.setattr(module, "in_notebook", lambda: True)
+    monkeypatch.setattr("builtins.input", nobody)
+    assert ws.learn(2, change=7) is None
+    assert "ws.learn(2, solution=True)" in capsys.readouterr().out
+    assert (ws.learn(2, answer=2802), ws.learn(2, answer="2,000")) == (True, False)
 
 
 def test_a_copy_of_the_source_runs_by_itself(tmp_path, capsys):
@@ -184,7 +303,7 @@ def test_a_copy_of_the_source_runs_by_itself(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ((11,), "The lesson"),
+        ((13,), "The lesson"),
         (("--answer", 3), "needs a lesson's number"),
         ((1, "--answer", "lots"), "not one number"),
         ((1, "--source", "--solution"), "give one of them"),
