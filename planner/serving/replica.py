@@ -237,7 +237,8 @@ class Replica:
         if self.server.has_token_budget or not full_s:
             return 1.0
         least_s = idle_s if users * idle_s > step_s - idle_s else full_s
-        return max(least_s, self._backlog_s * users / self._mean_steps) / full_s
+        prompts_a_step = (users + len(self._prompts)) / self._mean_steps
+        return max(least_s, prompts_a_step * self._backlog_s / len(self._prompts)) / full_s
 
     def _drained(self, now: float, request: Request) -> None:
         if self._decodes:

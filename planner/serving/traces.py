@@ -14,7 +14,7 @@ import numpy as np
 
 from waferscale.common.errors import InputError
 from waferscale.common.files import PathLike, read_text
-from waferscale.common.format import excerpt, plain_text
+from waferscale.common.format import counted, excerpt, plain_text
 from waferscale.common.limits import MAX_CONTEXT, MAX_REQUESTS, MAX_TRACE_BYTES
 from waferscale.common.units import parse_count
 from waferscale.planner.serving.timestamps import SECONDS_IN, BadTime, read_times
@@ -47,8 +47,8 @@ class _Table:
 def read_trace(path: PathLike) -> tuple[Traffic, str]:
     """Return the requests in the order of their times, and how the times were read. A bad row is named by its line."""
     name, lines = plain_text(os.fspath(path)), read_text(path, most_bytes=MAX_TRACE_BYTES).split("\n")
-    first = next(line.strip() for line in lines if line.strip())
-    table = _json_lines(lines, name) if first.startswith(("{", "[{")) or first == "[" else _csv(lines, name)
+    is_json = any(line.lstrip().startswith(("{", "[{")) for line in lines[:_HEADER_WITHIN])
+    table = _json_lines(lines, name) if is_json else _csv(lines, name)
     numbers, prompts, outputs, prefixes = (array("q") for _ in range(4))
     times: list[str] = []
     blocks: list[Sequence[int]] = []
@@ -106,7 +106,7 @@ def _csv_rows(
         for cells in reader:
             if "".join(cells).strip():
                 if len(cells) < width or "".join(cells[len(header) :]).strip():
-                    raise csv.Error(f"it has {len(cells)} cells, and the header has {len(header)}")
+                    raise csv.Error(f"it has {counted(len(cells), 'cell')}, and the header has {len(header)}")
                 row = {role: cells[at] for role, at in roles.items()}
                 if date is not None and row["time"].find(":") in (1, 2):
                     row["time"] = f"{cells[date]} {row['time']}"

@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from waferscale.planner.serving.designs import Design
+from waferscale.planner.serving.replica import Server
 from waferscale.planner.serving.simulation import Outcome, Pool, simulate
 from waferscale.planner.serving.statistics import tpot_s, ttft_s
 from waferscale.planner.serving.traffic import Traffic
 
-_SATURATING_REQUESTS = 1000
+_TIMED_REQUESTS, _MOST_IN_HAND = 1000, 10_000
 
 
 @dataclass(frozen=True)
@@ -82,24 +83,23 @@ class Trial:
 
         By the stability condition of a queue, any lower rate is sustained, and at a higher one it grows without bound.
         """
-        traffic = self.traffic
-        cached_len = self.outcome.cached_len if traffic.blocks else traffic.prefix_len
-        # Replicas do not slow each other, so a few in the same proportion stand for all.
-        scale = min(group.replicas for group in self.groups)
-        main, *prefill = (Pool(group.design.server, math.ceil(group.replicas / scale)) for group in self.groups)
-        exact = min(group.replicas / pool.replicas for group, pool in zip(self.groups, (main, *prefill), strict=True))
-        server, typical = main.server, traffic.typical
-        held = server.kv_capacity_bytes // server.kv_bytes(typical.prompt_len + typical.output_len)
-        # Requests of one length move in waves, so whole waves are timed, with one before them and one after.
-        wave = main.replicas * int(max(1, min(held, server.most_users, _SATURATING_REQUESTS * 10)))
-        timed = wave * math.ceil(_SATURATING_REQUESTS / wave)
-        chosen = np.random.default_rng(0).permutation(np.arange(timed + 2 * wave) * len(traffic) // (timed + 2 * wave))
-        flood = Traffic(
-            np.zeros(len(chosen)), traffic.prompt_len[chosen], traffic.output_len[chosen], cached_len[chosen]
-        )
-        main = replace(main, server=replace(server, most_users=min(server.most_users, _SATURATING_REQUESTS * 10)))
-        started = np.sort(simulate(flood, main, *prefill).first_token_s)
-        return exact * timed / float(started[wave + timed] - started[wave])
+        traffic, main, entry = self.traffic, self.main, self.groups[-1]
+        if traffic.blocks:
+            traffic = replace(traffic, blocks=None, prefix_len=self.outcome.cached_len)
+        if self.prefill:
+            prompts = replace(traffic, output_len=np.ones_like(traffic.output_len))
+            decoding = replace(traffic, prefix_len=np.maximum(traffic.prompt_len - 1, 0))
+            rates = [entry.replicas * saturation_rate(entry.design.server, prompts)]
+            rates += [main.replicas * saturation_rate(main.design.server, decoding)]
+        else:
+            rates = [main.replicas * saturation_rate(main.design.server, traffic)]
+        if self.prefill or entry.design.server.host_bytes:
+            # A transfer holds a link at each end, and the loads from the host share the sender's.
+            outcome, io_rate = self.outcome, entry.design.server.io_bytes_per_s
+            sending_s = outcome.transfer_bytes / min(io_rate, main.design.server.io_bytes_per_s)
+            busy_s = max((sending_s + outcome.host_loaded_bytes / io_rate) / entry.replicas, sending_s / main.replicas)
+            rates += [len(traffic) / busy_s] if busy_s else []
+        return min(rates)
 
     @property
     def sustained(self) -> bool:
@@ -135,3 +135,21 @@ class Trial:
 
     def at_rate(self, rate: float) -> "Trial":
         return replace(self, traffic=self.traffic.faster(rate / self.traffic.rate))
+
+
+def saturation_rate(server: Server, traffic: Traffic) -> float:
+    """Flood one replica with an even sample of the requests, their prefixes in place, and time their starts."""
+    typical = traffic.typical
+    held = server.kv_capacity_bytes // server.kv_bytes(typical.prompt_len + typical.output_len)
+    server = replace(server, most_users=min(server.most_users, _MOST_IN_HAND), host_bytes=0)
+    # Requests of one length move in waves, so whole waves are timed, with one before them and one after.
+    wave = int(max(1, min(held, server.most_users)))
+    timed = wave * math.ceil(_TIMED_REQUESTS / wave)
+    count = timed + 2 * wave
+    chosen = np.random.default_rng(0).permutation(np.arange(count) * len(traffic) // count)
+    prompt_len, output_len, prefix_len = (
+        each[chosen] for each in (traffic.prompt_len, traffic.output_len, traffic.prefix_len)
+    )
+    flood = Traffic(np.zeros(count), prompt_len, output_len, prefix_len)
+    started = np.sort(simulate(flood, Pool(server, 1)).first_token_s)
+    return timed / float(started[wave + timed] - started[wave])
