@@ -33,7 +33,7 @@ def synthetic_config(name: str) -> dict[str, Any] | None:
     if match.re is _DENSE:
         if not _SMALLEST <= total <= _LARGEST:
             raise InputError(f"{excerpt(name)}: choose a size from dense-10m to dense-100t.")
-        return _dense(total, _HIDDEN_PER_LAYER, 8)
+        return _dense(total, _HIDDEN_PER_LAYER, *((128, 8) if total >= 3e9 else (64, 2)))
     if not match[3]:
         raise InputError(f"{excerpt(name)}: add the parameters that a token uses, as in moe-120b-a5b.")
     active = float(match[3]) * _UNITS[match[4].lower()]
@@ -56,8 +56,8 @@ def synthetic_name(millions: int, sparsity: int = 1) -> str:
     return f"moe-{size(millions)}-a{size(float(f'{millions / sparsity:.3g}'))}"
 
 
-def _dense(target: float, hidden_per_layer: int, most_kv_heads: int) -> dict[str, Any]:
-    head_dim, kv_heads, vocab, tables = (128, most_kv_heads, 128_256, 2) if target >= 3e9 else (64, 2, 32_000, 1)
+def _dense(target: float, hidden_per_layer: int, head_dim: int, kv_heads: int) -> dict[str, Any]:
+    vocab, tables = (128_256, 2) if target >= 3e9 else (32_000, 1)
 
     def fixed(hidden: int) -> int:
         """A layer's parameters outside its MLP."""
@@ -88,7 +88,7 @@ def _dense(target: float, hidden_per_layer: int, most_kv_heads: int) -> dict[str
 
 def _moe(total: float, active: float) -> dict[str, Any]:
     """Cut the MLP of a dense model of the active size into the chosen experts, and add others up to the total."""
-    config = _dense(active, _MOE_HIDDEN_PER_LAYER, 4)
+    config = _dense(active, _MOE_HIDDEN_PER_LAYER, *((128, 4) if active >= 3e8 else (64, 2)))
     hidden, inner = config["hidden_size"], config["intermediate_size"] // _CHOSEN_EXPERTS
     unused = round((total - active) / (config["num_hidden_layers"] * hidden * (3 * inner + 1)))
     return config | {

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 
 from waferscale.common.bisection import largest
 from waferscale.common.errors import InputError
-from waferscale.common.limits import MAX_BYTES, MAX_CONTEXT
+from waferscale.common.limits import MAX_CONTEXT
 from waferscale.models.catalog import builtin_names
 from waferscale.models.quantization.formats import choose_format
 from waferscale.models.sizes import active_params, params, weight_bytes
@@ -20,7 +21,9 @@ MOE_SPARSITY = 20
 """A token uses one in this many of a synthetic MoE's parameters. DeepSeek-V3 has 18 and gpt-oss-120b 20."""
 _SMALLEST_MILLIONS, _LARGEST_MILLIONS = 10, 10**8
 _PRECISION, _SPEED_PRECISION = 0.01, 0.05
-_FIRST_MILLIONS = 20_000
+_DESCENT, _SHORT_STEPS = 1.5, 12
+_UNBOUNDED_MILLIONS = 100_000
+"""On any number of devices, the search starts from this many active parameters, or above if they are fast enough."""
 _CLEARLY_SMALLER = 0.6
 """A model that has fitted with this much more weight is not mapped again."""
 
@@ -117,7 +120,9 @@ def find_fast_ceiling(
         return any(fast_on(name, devices) for devices in counts(name)[-1:])
 
     def search(sparsity: int) -> FastModel | None:
-        most = _most_millions(memory_bytes or MAX_BYTES, dtype)
+        most = _most_millions(memory_bytes, dtype) if memory_bytes else _UNBOUNDED_MILLIONS * sparsity
+        while not memory_bytes and 2 * most <= _LARGEST_MILLIONS and fast(synthetic_name(most, sparsity)):
+            most *= 2
         edge = _edge(lambda millions: fast(synthetic_name(millions, sparsity)), _SMALLEST_MILLIONS * sparsity, most)
         if not edge:
             return None
@@ -151,10 +156,24 @@ def _most_millions(memory_bytes: int, dtype: str) -> int:
 
 
 def _edge(holds: Callable[[int], bool], least: int, most: int) -> tuple[int, int] | None:
-    """Bisect on a logarithmic scale, in millions, for a size that holds and a slightly larger one that does not."""
-    low, high, tried = 0, most, min(_FIRST_MILLIONS, most // 2)
-    while tried >= least and high > low * (1 + _SPEED_PRECISION) + 1:
-        low, high = (tried, high) if holds(tried) else (low, tried)
-        middle = min(4 * low, math.sqrt(low * high)) if low else max(high / 4, least) if high > least else 0
-        tried = int(float(f"{middle:.3g}"))
-    return (low, high) if low else None
+    """Find a size, in millions, that holds, and a slightly larger one that does not.
+
+    A smaller model has fewer KV heads to spread its attention over, and can be slower than a larger one. So the
+    search comes down from above in short steps, and only then bisects.
+    """
+    high = most
+    for step in count(1):
+        low = max(_rounded(high / _DESCENT ** (1 if step <= _SHORT_STEPS else 4)), least)
+        if holds(low):
+            break
+        if low == least:
+            return None
+        high = low
+    while high > low * (1 + _SPEED_PRECISION) + 1:
+        middle = _rounded(math.sqrt(low * high))
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low, high
+
+
+def _rounded(millions: float) -> int:
+    return int(float(f"{millions:.3g}"))
