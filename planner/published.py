@@ -5,13 +5,15 @@ from typing import Any
 
 WAFERLLM = "He et al., WaferLLM (OSDI 2025, arXiv 2502.04563), Tables 3 and 4"
 LAUNCH = "Cerebras, Introducing Cerebras Inference: AI at Instant Speed (cerebras.ai/blog, August 2024)"
+WAFERLLM_REQUESTS = "He et al., WaferLLM (OSDI 2025, arXiv 2502.04563), Table 2, as reported second-hand"
+MESHRT = "He et al., MeshRT (SOSP 2026, arXiv 2611.08508), as reported second-hand"
 BOOKSIM = (
     "Recorded runs of BookSim 2 (28f43299): 8x8, XY routing, one virtual channel, single-flit packets, queues of 8, "
     "3 cycles a hop"
 )
 
 WAFERLLM_CONTEXT = 4096
-_WAFERLLM_CLOCK_HZ = 1.1e9
+WAFERLLM_CLOCK_HZ = 1.1e9
 """The clock at which its scripts turn cycles into seconds."""
 
 
@@ -32,7 +34,7 @@ class LayerRun:
     @property
     def cycles_per_layer(self) -> float:
         tokens = WAFERLLM_CONTEXT if self.phase == "prefill" else 1
-        return tokens * _WAFERLLM_CLOCK_HZ / self.tokens_per_s / self.layers
+        return tokens * WAFERLLM_CLOCK_HZ / self.tokens_per_s / self.layers
 
     @property
     def config(self) -> dict[str, Any]:
@@ -65,8 +67,79 @@ LAYER_RUNS = tuple(
 
 
 @dataclass(frozen=True)
+class RequestRun:
+    """A whole request on WaferLLM's program: output tokens over all its time, with a square region for each phase."""
+
+    layer: LayerRun
+    prefill_side: int
+    decode_side: int
+    prompt_len: int
+    output_len: int
+    tokens_per_s: float
+
+
+_LENGTHS = ((2048, 128), (4096, 128), (2048, 2048), (4096, 4096))
+REQUEST_RUNS = tuple(
+    RequestRun(next(run for run in LAYER_RUNS if run.model == model), *sides, *lengths, speed)
+    for model, sides, speeds in (
+        ("LLaMA3-8B", (660, 360), (764.4, 604.4, 2370.3, 2459.0)),
+        ("LLaMA2-13B", (750, 375), (473.9, 414.0, 1690.3, 1826.0)),
+    )
+    for lengths, speed in zip(_LENGTHS, speeds, strict=True)
+)
+
+
+@dataclass(frozen=True)
+class MeshRtRun:
+    """MeshRT on WSE-3, against SGLang on one H200. Its authors partly project the two larger models' figures."""
+
+    model: str
+    decode_over_h200: float
+    peak_decode_over_one_user: float
+    token_s: float | None = None
+
+
+MESHRT_RUNS = (
+    MeshRtRun("gpt-oss-20b", 7.0, 32.7, token_s=354e-6),
+    MeshRtRun("gpt-oss-120b", 6.0, 55.8),
+    MeshRtRun("qwen3.5-35b-a3b", 4.5, 28.3),
+)
+MESHRT_CONTEXT = 4096
+MESHRT_PREFILL_OVER_H200 = (0.43, 0.77)
+"""One user's prefill speed lies in this range over the three models."""
+MESHRT_PEAK_PREFILL_IN_H200S = (0.9, 2.2)
+"""A wafer's peak prefill throughput lies in this range: 20 H200s are reported to be 9 to 22 times faster."""
+
+
+@dataclass(frozen=True)
+class SoldSpeed:
+    """One user's speed on the vendor's service, which may include speculative decoding. `wafers` is an assumption."""
+
+    model: str
+    dtype: str | None
+    wafers: int
+    context: int
+    tokens_per_s: float
+    source: str
+
+
+_VENDOR, _ANALYSIS = "As reported by Cerebras", "As reported by Artificial Analysis"
+SOLD_SPEEDS = (
+    SoldSpeed("llama-3.1-70b", None, 4, 2048, 2100, f"{_VENDOR}, October 2024; said to use speculative decoding"),
+    SoldSpeed("llama-3.1-405b", None, 24, 2048, 969, f"{_ANALYSIS}, November 2024"),
+    SoldSpeed("llama-3.1-405b", None, 26, 100_000, 539, f"{_ANALYSIS}, November 2024"),
+    SoldSpeed("llama-4-maverick", None, 23, 2048, 2500, f"{_ANALYSIS}, May 2025"),
+    SoldSpeed("gpt-oss-120b", None, 3, 10_000, 1735, f"{_VENDOR}, 2026"),
+    SoldSpeed("gpt-oss-120b", None, 3, 2048, 3000, f"{_VENDOR} in its catalogue"),
+    SoldSpeed("qwen3-235b-a22b", None, 14, 2048, 1400, f"{_VENDOR} in its catalogue"),
+    SoldSpeed("glm-4.7", None, 21, 2048, 1201, f"{_ANALYSIS}, May 2026"),
+    SoldSpeed("kimi-k2", "int4", 20, 2048, 981, f"{_ANALYSIS}, May 2026, for Kimi K2.6 on about 20 systems"),
+)
+
+
+@dataclass(frozen=True)
 class ServiceSpeed:
-    """One user's decode speed with 16-bit weights. Later figures can include speculative decoding, and are left out."""
+    """One user's decode speed with 16-bit weights. These are the speeds at the launch of the service."""
 
     model: str
     hardware: str
