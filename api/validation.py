@@ -1,10 +1,11 @@
 """`validate`: what the models predict, beside what others have measured."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import mean
 
+from waferscale.api import predictions
 from waferscale.api.mapping import map_model
 from waferscale.api.records import Viewable
 from waferscale.common.files import PathLike
@@ -30,6 +31,8 @@ class ValidationPoint:
     source: str
     best: float | None = None
     """Where the published system's choices were imposed, this is the prediction with the mapper free to choose."""
+    tokens_per_round: float | None = None
+    """For a speed that is sold: speculation must yield at least this many tokens a round to close the gap."""
 
 
 @dataclass(frozen=True)
@@ -75,20 +78,9 @@ def validate(suites: str | Sequence[str] | None = None, *, on_progress: Progress
 
 
 def layer_point(run: published.LayerRun, hw: PathLike = "wse2") -> ValidationPoint:
-    """Predict a layer with the ordinary mapper and cycle model, given only the paper's region and schedule."""
-    timing = map_model(
-        run.config,
-        hw=hw,
-        dtype="fp16",
-        context=published.WAFERLLM_CONTEXT,
-        phase=run.phase,
-        region=(run.side, run.side),
-        layers_per_stage=1,
-        wafers="auto",
-        schedule="waferllm",
-    ).timing
+    cycles = predictions.layer_cycles(run, run.phase, run.side, published.WAFERLLM_CONTEXT, hw)
     case = f"{run.model} {run.phase}, {run.side}x{run.side}"
-    return _point(case, "cycles a layer", timing.cycles_per_layer, run.cycles_per_layer, published.WAFERLLM, run.fitted)
+    return _point(case, "cycles a layer", cycles, run.cycles_per_layer, published.WAFERLLM, run.fitted)
 
 
 def _service_point(run: published.ServiceSpeed) -> ValidationPoint:
@@ -98,6 +90,42 @@ def _service_point(run: published.ServiceSpeed) -> ValidationPoint:
     by_layer, best = (mapped(layers_per_stage=layers).timing.tokens_per_s for layers in (1, None))
     case = f"{run.model}, {run.wafers} x {run.hardware}"
     return _point(case, "tokens/s", by_layer, run.tokens_per_s, published.LAUNCH, best=best)
+
+
+def _request_point(run: published.RequestRun) -> ValidationPoint:
+    case = f"{run.layer.model}, {run.prompt_len}+{run.output_len}"
+    return _point(
+        case, "tokens/s", predictions.request_tokens_per_s(run), run.tokens_per_s, published.WAFERLLM_REQUESTS
+    )
+
+
+def _meshrt_point(
+    run: published.MeshRtRun, figure: str, unit: str, quoted: float | tuple[float, float]
+) -> ValidationPoint:
+    """Where only a range over the models is published, its nearest value is the one quoted."""
+    predicted = getattr(predictions.meshrt_figures(run), figure)
+    if isinstance(quoted, tuple):
+        unit, quoted = f"{unit} ({quoted[0]} to {quoted[1]})", min(max(predicted, quoted[0]), quoted[1])
+    return _point(run.model, unit, predicted, quoted, published.MESHRT)
+
+
+def _meshrt_tasks() -> Iterator[Callable[[], ValidationPoint]]:
+    for run in published.MESHRT_RUNS:
+        for figure, unit, quoted in (
+            ("token_us", "TPOT, us", run.token_us),
+            ("decode_over_h200", "decode / H200", run.decode_over_h200),
+            ("peak_decode_over_one_user", "peak decode / one user", run.peak_decode_over_one_user),
+            ("prefill_over_h200", "prefill / H200", published.MESHRT_PREFILL_OVER_H200),
+            ("peak_prefill_in_h200s", "peak prefill / H200", published.MESHRT_PEAK_PREFILL_IN_H200S),
+        ):
+            if quoted:
+                yield partial(_meshrt_point, run, figure, unit, quoted)
+
+
+def _sold_point(run: published.SoldSpeed) -> ValidationPoint:
+    speed, case = predictions.sold_tokens_per_s(run), f"{run.model}, {run.wafers} wafers, {run.context:,}"
+    point = _point(case, "tokens/s", speed, run.tokens_per_s, run.source)
+    return replace(point, tokens_per_round=max(run.tokens_per_s / speed, 1))
 
 
 def _fabric_point(run: published.NetworkRun) -> ValidationPoint:
@@ -140,6 +168,25 @@ _SUITES: dict[str, tuple[str, str, list[Callable[[], ValidationPoint]]]] = {
         "One user, 16-bit weights and a region for each layer. The context of 2,048, the clock and the constants "
         "are assumed. The mapper's best is a projection: past 1x, it beats what real systems have reported.",
         [partial(_service_point, run) for run in published.SERVICE_SPEEDS],
+    ),
+    "requests": (
+        "Whole requests on a WSE-2",
+        "Output tokens over a request's whole time, from one layer as in `layers`. Lengths are of the prompt and the "
+        "output. Moving from the prefill region to the decode region is not timed.",
+        [partial(_request_point, run) for run in published.REQUEST_RUNS],
+    ),
+    "meshrt": (
+        "MoE, batches and prefill on WSE-3",
+        "Context 4,096. The H200 is our own model of SGLang on it, and the counts of wafers are assumed. Where a "
+        "range is published, the error is to its nearer end.",
+        list(_meshrt_tasks()),
+    ),
+    "sold": (
+        "What the vendor sells, for one user",
+        "Ours is the mapper's best without speculation, at an assumed number of wafers and context. Sold speeds may "
+        "include speculation, so the difference is no error of the model. Tokens a round take drafting and verifying "
+        "to be free.",
+        [partial(_sold_point, run) for run in published.SOLD_SPEEDS],
     ),
     "fabric": (
         "The wavelet simulator",

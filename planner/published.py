@@ -94,15 +94,17 @@ class MeshRtRun:
     """MeshRT on WSE-3, against SGLang on one H200. Its authors partly project the two larger models' figures."""
 
     model: str
+    wafers: int
+    """This is our assumption."""
     decode_over_h200: float
     peak_decode_over_one_user: float
-    token_s: float | None = None
+    token_us: float | None = None
 
 
 MESHRT_RUNS = (
-    MeshRtRun("gpt-oss-20b", 7.0, 32.7, token_s=354e-6),
-    MeshRtRun("gpt-oss-120b", 6.0, 55.8),
-    MeshRtRun("qwen3.5-35b-a3b", 4.5, 28.3),
+    MeshRtRun("gpt-oss-20b", 1, 7.0, 32.7, token_us=354),
+    MeshRtRun("gpt-oss-120b", 3, 6.0, 55.8),
+    MeshRtRun("qwen3.5-35b-a3b", 3, 4.5, 28.3),
 )
 MESHRT_CONTEXT = 4096
 MESHRT_PREFILL_OVER_H200 = (0.43, 0.77)

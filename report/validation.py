@@ -25,6 +25,7 @@ def _suite(suite: Suite) -> Iterator[RenderableType]:
         ">Published": [_figure(point.published) for point in suite.points],
         ">Error": [f"{point.error:+.1%}" for point in suite.points],
         ">Mapper's best": [f"{p.best:,.0f} ({p.best / p.published:.2f}x)" for p in suite.points if p.best],
+        ">Tokens a round": [f"{p.tokens_per_round:.1f}" for p in suite.points if p.tokens_per_round],
         "Fitted": ["yes" if point.fitted else "no" for point in suite.points],
         "": [f"[{sources.index(point.source) + 1}]" for point in suite.points if len(sources) > 1],
     }
@@ -33,7 +34,7 @@ def _suite(suite: Suite) -> Iterator[RenderableType]:
     yield Text(suite.title + (f", in {units.pop()}" if len(units) == 1 else ""), style="bold")
     yield table(shown, zip(*shown.values(), strict=True))
     for name, errors in (("Fitted", suite.fitted), ("Not fitted", suite.held_out)):
-        if errors:
+        if errors and not suite.points[0].tokens_per_round:
             yield Text(f"{name}: mean error {errors.mean:.1%}, worst {errors.worst:.1%}, over {errors.points} points.")
     yield Text(suite.method, style="dim")
     for number, source in enumerate(sources, 1):

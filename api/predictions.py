@@ -1,0 +1,61 @@
+"""The wafer model's figure for each published run that `validate` shows, by the public functions alone."""
+
+from functools import cache
+from typing import NamedTuple
+
+from waferscale.api.mapping import map_model
+from waferscale.api.planning import plan
+from waferscale.common.files import PathLike
+from waferscale.mapper.capacity import largest_batch
+from waferscale.planner import published
+
+_OUTPUT_LEN = 128
+_FULL = 0.75
+"""Peak decode is taken with this part of the most users that fit, which leaves SRAM for the buffers of a microbatch."""
+
+
+def layer_cycles(run: published.LayerRun, phase: str, side: int, context: int, hw: PathLike = "wse2") -> float:
+    """Time WaferLLM's layer with the ordinary mapper and cycle model, given only the paper's region and schedule."""
+    options = {"dtype": "fp16", "layers_per_stage": 1, "wafers": "auto", "schedule": "waferllm"}
+    return map_model(
+        run.config, hw=hw, context=context, phase=phase, region=(side, side), **options
+    ).timing.cycles_per_layer
+
+
+def request_tokens_per_s(run: published.RequestRun) -> float:
+    """Scale one layer's prefill, and its decode at the mean context, to a whole request as the paper does."""
+    prefill = layer_cycles(run.layer, "prefill", run.prefill_side, run.prompt_len)
+    decode = layer_cycles(run.layer, "decode", run.decode_side, run.prompt_len + run.output_len // 2)
+    return run.output_len * published.WAFERLLM_CLOCK_HZ / (run.layer.layers * (prefill + run.output_len * decode))
+
+
+class MeshRtFigures(NamedTuple):
+    token_us: float
+    decode_over_h200: float
+    prefill_over_h200: float
+    peak_prefill_in_h200s: float
+    peak_decode_over_one_user: float
+
+
+@cache
+def meshrt_figures(run: published.MeshRtRun) -> MeshRtFigures:
+    """Give each figure the mapping that is best for it, and take the H200 from our own GPU model."""
+    context = published.MESHRT_CONTEXT
+    gpu = plan(run.model, hw="h200", devices=1, engine="sglang", prompt_len=context, output_len=_OUTPUT_LEN)
+    alone = map_model(run.model, wafers=run.wafers, context=context)
+    prompt = map_model(run.model, wafers=run.wafers, prompt_len=context, output_len=_OUTPUT_LEN, phase="prefill").timing
+    users = max(int(_FULL * largest_batch(alone._mapping.problem)), 1)
+    crowd = map_model(run.model, wafers=run.wafers, batch=users, prompt_len=1, output_len=context - 1).timing
+    gpu_prefill = context / gpu.first_token_s
+    return MeshRtFigures(
+        1e6 / alone.timing.tokens_per_s,
+        alone.timing.tokens_per_s / gpu.tokens_per_s,
+        prompt.tokens_per_s / gpu_prefill,
+        prompt.pipeline_tokens_per_s / run.wafers / gpu_prefill,
+        crowd.total_tokens_per_s / alone.timing.tokens_per_s,
+    )
+
+
+def sold_tokens_per_s(run: published.SoldSpeed) -> float:
+    """Give one user's speed on the mapper's best mapping, without speculation."""
+    return map_model(run.model, dtype=run.dtype, wafers=run.wafers, context=run.context).timing.tokens_per_s
