@@ -1,7 +1,7 @@
 """The wafer model's figure for each published run that `validate` shows, by the public functions alone."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from waferscale.api.mapping import map_model
 from waferscale.api.planning import plan
@@ -16,7 +16,7 @@ _FULL = 0.75
 
 def layer_cycles(run: published.LayerRun, phase: str, side: int, context: int, hw: PathLike = "wse2") -> float:
     """Time WaferLLM's layer with the ordinary mapper and cycle model, given only the paper's region and schedule."""
-    options = {"dtype": "fp16", "layers_per_stage": 1, "wafers": "auto", "schedule": "waferllm"}
+    options: dict[str, Any] = {"dtype": "fp16", "layers_per_stage": 1, "wafers": "auto", "schedule": "waferllm"}
     return map_model(
         run.config, hw=hw, context=context, phase=phase, region=(side, side), **options
     ).timing.cycles_per_layer

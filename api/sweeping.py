@@ -6,32 +6,39 @@ import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import islice, product
 from typing import Any
 
-from waferscale.api.deployments import load_device, options_by_hardware, read_deployment
-from waferscale.api.options import Options, file_name, options_of
-from waferscale.api.records import Viewable
+from waferscale.api.deployments import kind_of, load_device, options_by_hardware, read_deployment
+from waferscale.api.options import Options, file_name, options_of, serving
+from waferscale.api.planning import plan
+from waferscale.api.records import DoesNotFit, Viewable, view
 from waferscale.api.setup import ModelArgument, read_model
 from waferscale.common.errors import InputError
-from waferscale.common.files import check_writable
+from waferscale.common.files import check_image, check_writable, read_text
 from waferscale.common.format import excerpt
 from waferscale.common.limits import MAX_SWEEP_POINTS
 from waferscale.common.names import choose
 from waferscale.common.progress import Progress, quietly
 from waferscale.common.units import parse_count
 from waferscale.planner import sweep_rows
-from waferscale.planner.deployment import Deployment
+from waferscale.planner.deployment import GPU, WAFER
+from waferscale.planner.gpu.device import GPU_FORMAT
 from waferscale.planner.sweep import SweepTask, failed_row, fill, locked, plan_point
 from waferscale.planner.sweep_rows import Row
 from waferscale.planner.workers import local_cores, run_all
+from waferscale.wafer.hardware.file import WAFER_FORMAT
 
 Axes = str | Sequence[str] | Mapping[str, Sequence[Any]]
 """`"context=1k,2k"`, a list of those, or `{"context": [1024, 2048]}`."""
 
 _ALIASES = {"wafers": "devices", "users": "batch", "hardware": "hw"}
-_HAVE_COLUMNS = {"hw", "batch", "sram", *sweep_rows.ASKED, *sweep_rows.ANSWERED}
+_HAVE_COLUMNS = {"hw", "batch", "sram", *sweep_rows.ASKED, *sweep_rows.ANSWERED, *sweep_rows.SERVED}
+_BEYOND_ONE_PLAN = {"replicas", "min_speed", *(row.name for row in serving.ROWS)}
+_FILE_KEYS = {WAFER: WAFER_FORMAT.keys, GPU: GPU_FORMAT.keys}
+_HARDWARE_KEYS = {f"hw_{key}": key for keys in _FILE_KEYS.values() for key in keys}
+"""An axis and its column have the prefix, which the user may leave out."""
 _MOST_TRIED = 64
 _MOST_JOBS = 1024
 
@@ -46,9 +53,24 @@ class SweepResult(Viewable):
     resumed: int
     """The file already held this many rows."""
     warnings: tuple[str, ...]
+    _axes: dict[str, list[str]] = field(repr=False, compare=False)
+
+    def save_plot(self, path: str | os.PathLike[str], columns: str | Sequence[str] = ()) -> None:
+        """Write a chart of each column as a .png or .svg. By default they are speed, or tail TTFT, and cost."""
+        check_image(path, "plot")
+        simulated = any(row.get("sustained") is not None for row in self.rows)
+        chosen = plot_columns(columns) or ["ttft_p99_ms" if simulated else "tokens_per_s", "usd_per_million_tokens"]
+        for column in (column for column in chosen if column not in self.columns):
+            raise InputError(f"This sweep has no column {column}: it needs a target, replicas or a simulation.")
+        view("sweep_plot").write_plot(self, path, chosen)
 
     def to_csv(self) -> str:
         return sweep_rows.as_text(self.rows, self.columns, jsonl=False)
+
+
+def plot_columns(columns: str | Sequence[str]) -> list[str]:
+    figures = [key for key, kind in (sweep_rows.ANSWERED | sweep_rows.SERVED).items() if kind in (int, float)]
+    return [choose(each, figures, "--plot-column") for each in ([columns] if isinstance(columns, str) else columns)]
 
 
 def sweep(
@@ -61,9 +83,10 @@ def sweep(
     on_progress: Progress = quietly,
     **options: Any,
 ) -> SweepResult:
-    """Plan every point of a grid. An axis is `model` or any option. A point that does not fit is a row with a reason.
+    """Plan every point of a grid. An axis is `model`, any option, or a key of a hardware file.
 
-    `out` is a .csv or .jsonl file. Rows reach it as they finish, and those that it already holds are kept.
+    A point that does not fit is a row with a reason. `out` is a .csv or .jsonl file. Rows reach it as they finish,
+    and those that it already holds are kept.
     `jobs` processes do the work, by default one a core, or the Dask cluster whose address is `scheduler`.
     """
     axes, fixed = (
@@ -85,7 +108,7 @@ def sweep(
     warnings = _check(points, axes, hardware)
     grid = dict(zip(_names(points), points, strict=True))
     extra = [key for key in axes if key not in _HAVE_COLUMNS]
-    names = sweep_rows.columns(extra)
+    names = sweep_rows.columns(extra, served=bool(_BEYOND_ONE_PLAN & {*fixed, *axes}))
 
     def shown(row: Row) -> Row:
         whole = {**row, **{key: _cell(grid[row["point"]][key]) for key in extra}}
@@ -96,7 +119,8 @@ def sweep(
 
     with nullcontext() if path is None else locked(path):
         rows, resumed, rewritten = fill(list(grid), names, path, shown, work, on_progress)
-    return SweepResult(columns=tuple(names), rows=rows, resumed=resumed, warnings=(*warnings, *rewritten))
+    typed = {key: [_cell(value) for value in values] for key, values in axes.items()}
+    return SweepResult(columns=tuple(names), rows=rows, resumed=resumed, warnings=(*warnings, *rewritten), _axes=typed)
 
 
 def _read_axes(vary: Axes) -> dict[str, list[Any]]:
@@ -106,15 +130,16 @@ def _read_axes(vary: Axes) -> dict[str, list[Any]]:
             raise InputError(f"--vary {excerpt(text)}: write an option and its values, such as context=1k,2k.")
         pairs.append((text.partition("=")[0], text.partition("=")[2]))
     known = ("model", *(key for key in options_of("sweep") if key in options_of("plan")), *_ALIASES)
+    aliases = {key: axis for axis, key in _HARDWARE_KEYS.items() if key not in known} | _ALIASES
     axes: dict[str, list[Any]] = {}
     for typed, given in pairs:
-        key = choose(typed, dict.fromkeys(known), "--vary")
+        key = choose(typed, dict.fromkeys([*known, *aliases, *_HARDWARE_KEYS]), "--vary")
         values = [part.strip() for part in given.split(",") if part.strip()] if isinstance(given, str) else list(given)
         if not values:
             raise InputError(f"--vary {key} has no values.")
         if any(isinstance(value, str) and re.fullmatch(r"0\d\d\D*", value) for value in values[1:]):
             raise InputError(f"--vary {key}: commas separate the values, so write thousands without them: 2048 or 2k.")
-        axis = axes.setdefault(_ALIASES.get(key, key), [])
+        axis = axes.setdefault(aliases.get(key, key), [])
         axis += {str(value): value for value in values if value not in axis}.values()
     if not axes:
         raise InputError("Give at least one axis, such as --vary context=1k,2k.")
@@ -130,10 +155,41 @@ def _at(fixed: Mapping[str, Any], varied: Mapping[str, Any]) -> dict[str, Any]:
     return {**fixed, **varied}
 
 
-def _deployment(options: Mapping[str, Any], hardware: Sequence[str]) -> Deployment:
-    """Options that are for the grid's other hardware are left out."""
-    own = options_by_hardware(options, hardware)[hardware.index(os.fspath(options["hw"]))]
-    return read_deployment(own.pop("model"), own)
+def _own_options(options: Mapping[str, Any], hardware: Sequence[str]) -> dict[str, Any]:
+    """Give one point's options for `plan`. Options and keys that are for the grid's other hardware are left out."""
+    plain = {key: value for key, value in options.items() if key not in _HARDWARE_KEYS}
+    own = options_by_hardware(plain, hardware)[hardware.index(os.fspath(options["hw"]))]
+    for axis, key in ((axis, key) for axis, key in _HARDWARE_KEYS.items() if axis in options):
+        if key in _FILE_KEYS[kind_of(own["hw"])]:
+            own["hw_set"] = {
+                **(Options("plan", {"hw_set": own.get("hw_set")}).value("hw_set") or {}),
+                key: options[axis],
+            }
+        elif not any(key in _FILE_KEYS[kind_of(hw)] for hw in hardware):
+            raise InputError(f"--vary {key}: no hardware of this sweep has that key.")
+    return own
+
+
+def _task(name: str, options: Mapping[str, Any], hardware: Sequence[str]) -> SweepTask:
+    own = _own_options(options, hardware)
+    model, beyond = own.pop("model"), _BEYOND_ONE_PLAN & own.keys()
+    for key in beyond:
+        Options("plan", own).value(key)  # A bad value is refused here, and not by a worker.
+    return SweepTask(name, read_deployment(model, own), partial(_planned, model, own) if beyond else None)
+
+
+def _planned(model: ModelArgument, options: Mapping[str, Any]) -> Row:
+    try:
+        result = plan(model, **options).to_json()
+    except DoesNotFit as error:
+        return {"fits": False, "reason": error.result.failure.reason, "message": error.result.failure.message}
+    times = {
+        f"{time}_{key}_ms": value
+        for time in ("ttft", "tpot", "request")
+        for key, value in result.get(f"{time}_ms", {}).items()
+    }
+    met = {"meets_targets": result["target"]["met"]} if result["target"] else {}
+    return {**met, **result, **result.get("workload", {}), **times}
 
 
 def _check(
@@ -152,7 +208,7 @@ def _check(
             for hw in dict.fromkeys(os.fspath(each["hw"]) for each in holding):
                 for each in islice((each for each in holding if os.fspath(each["hw"]) == hw), _MOST_TRIED):
                     try:
-                        warnings += _deployment(each, hardware).warnings
+                        warnings += _task("", each, hardware).deployment.warnings
                         break
                     except InputError as error:
                         errors.append(error)
@@ -174,9 +230,14 @@ def _names(points: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     def device(hw: str) -> str:
         return sweep_rows.digest("", vars(load_device(hw)))
 
+    @cache
+    def trace(path: str) -> str:
+        return sweep_rows.digest("", read_text(path, most_bytes=2**40))
+
     for each in points:
-        models = [config(each[key]) for key in ("model", "draft") if key in each]
-        yield sweep_rows.digest("p", {key: _cell(value) for key, value in each.items()}, models, device(each["hw"]))
+        files = [config(each[key]) for key in ("model", "draft") if key in each]
+        files += [read(each[key]) for key, read in (("requests", trace), ("prefill_hw", device)) if key in each]
+        yield sweep_rows.digest("p", {key: _cell(value) for key, value in each.items()}, files, device(each["hw"]))
 
 
 def _cell(value: Any) -> str:
@@ -191,7 +252,7 @@ def _work(
     def tasks() -> Iterator[SweepTask]:
         for name, options in points:
             try:
-                yield SweepTask(name, _deployment(options, hardware))
+                yield _task(name, options, hardware)
             except InputError as error:
                 asked: Row = {"model": file_name(options["model"]), "hardware": os.fspath(options["hw"])}
                 for key in ("context", "prompt_len", "output_len", "users"):

@@ -7,8 +7,9 @@ import click
 
 from waferscale.api.options.fabric import EXPERIMENTS, SHARED
 from waferscale.commands import options
-from waferscale.commands.output import Status, check_image, print_json, print_view
+from waferscale.commands.output import Status, print_json, print_view
 from waferscale.common.errors import InputError
+from waferscale.common.files import check_image
 from waferscale.common.flags import flag
 
 _EXAMPLES = """\b

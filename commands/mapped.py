@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from waferscale.commands.output import check_image, show, warn
-from waferscale.common.files import check_writable
+from waferscale.commands.output import show, warn
+from waferscale.common.files import check_image, check_writable
 from waferscale.common.names import choose
 
 if TYPE_CHECKING:

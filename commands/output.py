@@ -6,13 +6,10 @@ import json
 import sys
 import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from waferscale.common.errors import InputError
-from waferscale.common.files import check_writable
 from waferscale.common.format import plain_text
 
 if TYPE_CHECKING:
@@ -88,10 +85,3 @@ class Status:
         if self._bar:
             self._bar[0].stop()
             self._bar = None
-
-
-def check_image(path: str) -> None:
-    """Refuse a picture that could not be written, before the work that it would show."""
-    check_writable(path)
-    if Path(path).suffix.lower() not in (".png", ".svg"):
-        raise InputError("--image writes a .png or an .svg, and goes by the file's ending.")

@@ -18,8 +18,8 @@ Examples:
 def command(suites: tuple[str, ...], as_json: bool) -> None:
     """Predict published measurements, and show the errors, the sources and which points were used for fitting.
 
-    SUITE is layers or requests (WaferLLM on a WSE-2), service (launch speeds on WSE-3), meshrt (MoE, batches and prefill
-    on WSE-3), sold (today's speeds), fabric (the wavelet simulator) or gpu. Default: all, which takes a minute.
+    SUITE is layers or requests (WaferLLM on a WSE-2), service (launch speeds on WSE-3), meshrt (MoE, batches and
+    prefill on WSE-3), sold (today's speeds), fabric (the wavelet simulator) or gpu. Default: all.
     """
     from waferscale.api.validation import validate
     from waferscale.report.validation import render

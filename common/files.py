@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from waferscale.common.errors import InputError
+from waferscale.common.flags import flag
 from waferscale.common.format import excerpt, format_bytes, plain_text
 from waferscale.common.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_TOML_BYTES
 
@@ -186,3 +187,10 @@ def _cause(error: OSError | ValueError) -> str:
 
 def _shown(path: PathLike) -> str:
     return plain_text(os.fspath(path)) or "''"
+
+
+def check_image(path: PathLike, option: str = "image") -> None:
+    """Refuse a picture that could not be written, before the work that it would show."""
+    check_writable(path)
+    if Path(path).suffix.lower() not in (".png", ".svg"):
+        raise InputError(f"{flag(option)} writes a .png or an .svg, and goes by the file's ending.")

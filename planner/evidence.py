@@ -34,7 +34,8 @@ def projection(mapping: Mapping, users: int, prefill: str | None = None) -> tupl
     reasons = {
         "hardware other than a WSE-2": not _same_cores(problem.hardware, "wse2"),
         "a batch": users > 1,
-        f"{prefill} prefill": prefill not in (None, "meshgemm"),
+        "broadcast prefill, several times faster than MeshRT's measured prefill": prefill == "broadcast",
+        f"{prefill} prefill": prefill in ("cannon", "summa"),
         "several layers to a stage": any(len(held) > 1 for held in layers),
         "a layer over several stages": sum(map(len, layers)) > problem.spec.layers,
         f"regions outside {_SMALLEST_SIDE} to {_LARGEST_SIDE} cores a side": min(sides) < _SMALLEST_SIDE

@@ -28,10 +28,12 @@ from waferscale.planner.sweep_rows import Row
 
 @dataclass(frozen=True)
 class SweepTask:
-    """All that a worker needs: it reads no file."""
+    """All that a worker needs. It reads no file, unless `answer` does."""
 
     point: str
     deployment: Deployment
+    answer: Callable[[], Mapping[str, Any]] | None = None
+    """This gives the row's values where a search or a simulation takes the place of one replica's plan."""
     version: str = __version__
 
 
@@ -121,12 +123,15 @@ def plan_point(task: SweepTask) -> Row:
         wafer = deployment.problem.hardware
         asked |= {"mesh": f"{wafer.width}x{wafer.height}", "sram_bytes": wafer.sram_bytes}
     try:
+        if task.answer:
+            return sweep_rows.sealed({**asked, **task.answer()}, task.point)
         estimate = deployment.platform.serve(deployment.workload, deployment.devices)
     except Shortage as shortage:
         return failed_row(task.point, asked, shortage.reason, shortage)
     except InputError as error:
         return failed_row(task.point, asked, "bad_options", error)
-    return sweep_rows.sealed({**asked, **vars(point(deployment, Replicas(estimate, 1))), "fits": True}, task.point)
+    figures = vars(point(deployment, Replicas(estimate, 1))) | dict.fromkeys(sweep_rows.SERVED)
+    return sweep_rows.sealed({**asked, **figures, "fits": True}, task.point)
 
 
 def failed_row(name: str, asked: Mapping[str, Any], reason: str, error: Exception) -> Row:

@@ -58,7 +58,17 @@ ANSWERED: dict[str, type] = {
     "reason": str,
     "message": str,
 }
+SERVED: dict[str, type] = {
+    "replicas": int,
+    "meets_targets": bool,
+    "sustained": bool,
+    "max_rate": float,
+    **{f"{time}_{percentile}_ms": float for time in ("ttft", "tpot", "request") for percentile in ("p50", "p99")},
+    "usd_per_request": float,
+}
+"""Only a sweep with targets, replicas or a simulation has these columns. The checksum covers those that are filled."""
 _CHECKED: dict[str, type] = {**ASKED, **ANSWERED, "format": int, "made_by": str, "point": str}
+_TYPES = _CHECKED | SERVED
 
 
 def digest(prefix: str, *parts: object) -> str:
@@ -69,14 +79,18 @@ def digest(prefix: str, *parts: object) -> str:
 def sealed(values: Mapping[str, Any], point: str) -> Row:
     """Return the stored columns, with figures rounded as the file will hold them."""
     given = {**values, "format": FORMAT, "made_by": _MADE_BY, "point": point}
-    row = {key: given.get(key) for key in _CHECKED}
-    row |= {key: float(f"{row[key]:.{_DIGITS}g}") for key in row if _CHECKED[key] is float and row[key] is not None}
-    return {**row, "check": digest("c", row)}
+    row = {key: given.get(key) for key in _TYPES}
+    row |= {key: float(f"{row[key]:.{_DIGITS}g}") for key in row if _TYPES[key] is float and row[key] is not None}
+    return {**row, "check": _checksum(row)}
 
 
-def columns(axes: Iterable[str]) -> list[str]:
+def _checksum(row: Row) -> str:
+    return digest("c", {key: value for key, value in row.items() if key in _CHECKED or value is not None})
+
+
+def columns(axes: Iterable[str], served: bool) -> list[str]:
     """`axes` are the varied options that have no column already."""
-    return [*ASKED, *axes, *(key for key in _CHECKED if key not in ASKED), "check"]
+    return [*ASKED, *axes, *(key for key in _CHECKED if key not in ASKED), *(SERVED if served else ()), "check"]
 
 
 def is_jsonl(path: str) -> bool:
@@ -108,8 +122,9 @@ def read_rows(path: str) -> dict[str, Row]:
     for record in records:
         with suppress(KeyError, ValueError):
             row = {key: _typed(record[key], kind) for key, kind in _CHECKED.items()}
-            if digest("c", row) == str(record["check"]).strip():
-                rows[row["point"]] = {**row, "check": digest("c", row)}
+            row |= {key: _typed(record.get(key), kind) for key, kind in SERVED.items()}
+            if _checksum(row) == str(record["check"]).strip():
+                rows[row["point"]] = {**row, "check": _checksum(row)}
     for made_by in {str(record.get("made_by")).strip() for record in records}:
         if _release(made_by) > _release(_MADE_BY):
             raise InputError(

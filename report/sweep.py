@@ -19,7 +19,7 @@ _MOST_ROWS = 60
 
 
 def render(result: SweepResult) -> RenderableType:
-    rows, always = result.rows, columns([])
+    rows, always = result.rows, columns([], served=True)
     asked = [name for name in result.columns if name in ASKED or name not in always]
     varied = [name for name in asked if len({row[name] for row in rows}) > 1] or asked[:2]
     body = [

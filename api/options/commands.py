@@ -4,9 +4,8 @@ from functools import partial
 
 from waferscale.api.options.option import MAPPING, Option
 
-_run, _map, _plan, _compare, _sweep = (
-    partial(Option, commands=(command,)) for command in ("run", "map", "plan", "compare", "sweep")
-)
+_run, _map, _compare, _sweep = (partial(Option, commands=(command,)) for command in ("run", "map", "compare", "sweep"))
+_planned = partial(Option, commands=("plan", "sweep"))
 
 ROWS = (
     _run("prompt", "TEXT", "The text to continue; repeat it for a batch.", multiple=True),
@@ -26,10 +25,14 @@ ROWS = (
     _map("simulate", None, "Replay the communication wavelet by wavelet, beside the model's figure."),
     Option("core", "X,Y[,WAFER]", "Show one core's memory map.", commands=MAPPING),
     Option("program", None, "List the Program's steps.", commands=MAPPING),
-    _plan("replicas", "N", "Replicas of the model, among which the users are divided. Default: 1."),
-    _plan("min_speed", "TOKENS/S", "Find the cheapest deployment this fast for each user, on --hw or wse3 and GPUs."),
+    _planned("replicas", "N", "Replicas of the model, among which the users are divided. Default: 1."),
+    _planned(
+        "min_speed", "TOKENS/S", "Find the cheapest deployment this fast for each user, on --hw or wse3 and GPUs."
+    ),
     _compare("speedup", "RATIO", "The speed-up to put a price on. Default: 2.5."),
-    _sweep("vary", "OPTION=A,B", "An axis: model, or any option here. Repeatable.", multiple=True),
+    _sweep(
+        "vary", "OPTION=A,B", "An axis: model, any option here, or a key of a hardware file. Repeatable.", multiple=True
+    ),
     _sweep("out", "FILE", "A .csv or .jsonl file, resumed if it exists. Default: print CSV.", alias="o"),
     _sweep("jobs", "N", "Processes on this machine. Default: one a core."),
     _sweep("scheduler", "ADDRESS", "Use this Dask cluster."),

@@ -18,7 +18,7 @@ def _percentile(value: Typed, flag: str) -> float:
     return float(number(least=1, most=100)(str(value).strip().lower().removeprefix("p").removesuffix("%"), flag))
 
 
-_serving = partial(Option, commands=("plan",))
+_serving = partial(Option, commands=("plan", "sweep"))
 _RATIO, _DEVICES = number(least=1e-6, most=1e6), or_auto(count(most=MAX_DEVICES))
 
 ROWS = (

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from waferscale.api import validation
 from waferscale.api.mapping import map_model
 from waferscale.api.validation import validate
 from waferscale.commands.validate import command
@@ -21,7 +22,7 @@ FIT = runpy.run_path(str(ROOT / "scripts" / "fit_wafer.py"))
 
 @pytest.fixture(scope="module")
 def result():
-    return validate()
+    return validate(["layers", "service", "requests", "fabric", "gpu"])
 
 
 def suite(result, name):
@@ -47,6 +48,19 @@ def test_the_launch_speeds_are_predicted_without_fitting_to_them(result):
     assert service.fitted is None
     assert all(1 / 1.5 < point.predicted / point.published < 1.5 for point in service.points)
     assert all(point.best >= point.predicted for point in service.points)
+
+
+def test_whole_requests_follow_from_the_layers(result):
+    assert suite(result, "requests").held_out.worst < 0.15
+
+
+def test_decode_agrees_with_meshrt_and_a_sold_speed_gives_its_gap(monkeypatch):
+    for name, count in (("meshrt", 3), ("sold", 1)):
+        title, method, tasks = validation._SUITES[name]
+        monkeypatch.setitem(validation._SUITES, name, (title, method, tasks[:count]))
+    meshrt, sold = validate(["meshrt", "sold"]).suites
+    assert meshrt.fitted is None and all(1 / 1.5 < 1 + point.error < 1.5 for point in meshrt.points)
+    assert sold.points[0].predicted * sold.points[0].tokens_per_round == pytest.approx(2100)
 
 
 def test_the_simulator_and_the_gpu_model_are_close(result):
@@ -109,7 +123,8 @@ def test_a_timing_says_what_makes_it_a_projection():
 
     assert reasons() == ()
     assert reasons(hw="wse3", batch=2) == ("hardware other than a WSE-2", "a batch")
-    assert reasons(phase="prefill", context=16, prefill="broadcast") == ("broadcast prefill",)
+    (reason,) = reasons(phase="prefill", context=16, prefill="broadcast")
+    assert reason.startswith("broadcast prefill")
     assert reasons(set="num_hidden_layers=2", layers_per_stage=2) == ("several layers to a stage",)
 
 

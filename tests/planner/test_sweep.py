@@ -211,3 +211,36 @@ def test_a_scheduler_that_does_not_answer_is_bad_input(monkeypatch):
 def test_bad_grids_are_refused_before_any_work(changes, words):
     with pytest.raises(InputError, match=words):
         sweep(**{**GRID, **changes})
+
+
+def test_a_key_of_a_hardware_file_is_an_axis():
+    grid = {"vary": ["hw=teach,h100", "reduce-cycles=0,600"], "context": 16, "jobs": 1}
+    rows = sweep("toy", **grid).rows
+    assert [row["hw_reduce_cycles"] for row in rows] == ["0", "600"] * 2
+    assert rows[0]["tokens_per_s"] == pytest.approx(
+        plan("toy", hw="teach", context=16, hw_set="reduce_cycles=0").tokens_per_s, rel=1e-5
+    )
+    assert rows[0]["tokens_per_s"] > rows[1]["tokens_per_s"] and rows[2]["tokens_per_s"] == rows[3]["tokens_per_s"]
+    with pytest.raises(InputError, match="no hardware of this sweep"):
+        sweep("toy", hw="h100", vary="hop_cycles=1,2")
+
+
+def test_targets_and_rates_are_axes_that_resume(tmp_path):
+    grid = {"model": "llama-3.1-8b", "hw": "h100", "num_requests": 200, "vary": "request-rate=1,900", "jobs": 1}
+    quiet, flooded = sweep(**grid, out=tmp_path / "rates.csv").rows
+    assert quiet["sustained"] and not flooded["sustained"]
+    alone = plan("llama-3.1-8b", hw="h100", num_requests=200, request_rate=1)
+    assert quiet["ttft_p99_ms"] == pytest.approx(alone.ttft_ms.p99, rel=1e-5)
+    assert sweep(**grid, out=tmp_path / "rates.csv").resumed == 2
+    slow, impossible = sweep("llama-3.1-8b", hw="h100", batch=64, vary="min-speed=50,1e6", jobs=1).rows
+    assert (slow["meets_targets"], impossible["meets_targets"], slow["replicas"]) == (True, False, 1)
+
+
+def test_a_plot_names_its_lines_and_what_it_leaves_out(tmp_path):
+    (gpu := tmp_path / "$a_b$.toml").write_text('format = 1\nkind = "gpu"\nbase = "h100"\n')
+    result = sweep(**{**GRID, "hw": gpu})
+    result.save_plot(tmp_path / "grid.svg")
+    text = (tmp_path / "grid.svg").read_text()
+    assert all(words in text for words in ("context 64k", "on $a_b$", "1 of 6 points", "Speed for each user"))
+    with pytest.raises(InputError, match="no column max_rate"):
+        result.save_plot(tmp_path / "grid.png", "max_rate")
