@@ -247,3 +247,10 @@ def test_top_k_can_keep_an_earlier_record():
     source, record = bench.buffer(2, 1, values=[[1], [3]]), bench.buffer(2, 2, values=[2, 5])
     bench.run(op.TopK(source, record, 1, start=10, stop=99, keep=True))
     close(bench[record][2, 8], [[2, 5], [3, 18]])
+
+
+def test_a_soft_cap_is_accurate_near_zero_and_far_from_it():
+    bench, x = Bench(), np.concatenate([np.geomspace(1e-6, 1e6, 200), -np.geomspace(1e-6, 1e6, 200)])
+    buffer = bench.buffer(1, len(x), values=x)
+    bench.run(op.Scale(buffer, 0.5, cap=50.0))
+    np.testing.assert_allclose(bench[buffer][1, 9, 0], 50 * np.tanh(x / 100), rtol=2e-6)
