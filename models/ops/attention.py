@@ -46,6 +46,10 @@ class Attention(Op):
     shares_kv: tuple[str, str] | None = None
     """It attends to the keys and values of an earlier attention, given by its name and the activation that it reads."""
 
+    def __post_init__(self) -> None:
+        assert not self.value_norm or self.qk_norm in ("head", "weightless"), "V is normalised along with each head"
+        assert not (self.shares_kv and self.qk_norm == "full"), "a norm over all heads needs the layer's own keys"
+
     def widths(self) -> dict[str, int]:
         """Give the outputs of each of its own projections of the input."""
         q, kv = self.heads * self.head_dim, 0 if self.shares_kv else self.kv_heads * self.head_dim
