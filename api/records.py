@@ -41,8 +41,9 @@ class Viewable(Result):
         """Write the report as one self-contained page."""
         view("html").write_html(self, path)
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """Give IPython the view as its plain text, for which it would otherwise list the fields."""
+        return {"text/plain": str(self)}
 
     def _repr_html_(self) -> str:
         return str(view("html").notebook_html(self))

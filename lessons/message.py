@@ -46,8 +46,8 @@ def exercise() -> Exercise:
     cycles = send(hops, wavelets)
     ramps, packing = cycles - hops - wavelets, "a wavelet has 32 bits. How many values does it hold?"
     return Exercise(
-        f"""Between two layers of llama-3.1-8b, a piece of text is {values:,} values. In 16 bits each, exactly
-        how many cycles do they take to cross a wafer, {hops} hops?""",
+        f"""Between two layers of llama-3.1-8b, the vector for one piece of a word is {values:,} values. In 16 bits
+        each, exactly how many cycles do they take to cross a wafer, {hops} hops?""",
         answer=cycles,
         unit="cycles",
         hint="Count the wavelets, and then add the hops and the ramps.",

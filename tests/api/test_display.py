@@ -1,7 +1,6 @@
 """Every result reads well when it is printed, and in a notebook."""
 
 import html
-from types import SimpleNamespace
 
 import pytest
 
@@ -22,8 +21,7 @@ import waferscale as ws
     ],
 )
 def test_a_result_shows_its_view_and_not_its_fields(call, words):
-    result, pretty = call(), []
-    result._repr_pretty_(SimpleNamespace(text=pretty.append), False)
-    for shown in (str(result), html.unescape(result._repr_html_()), *pretty):
+    result = call()
+    for shown in (str(result), html.unescape(result._repr_html_()), result._repr_mimebundle_()["text/plain"]):
         assert words in shown
         assert f"{type(result).__name__}(" not in shown

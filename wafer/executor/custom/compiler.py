@@ -48,15 +48,32 @@ def over_cores(kernel: Any) -> Any:
     """
 
     def loop(table: Ints, width: int, height: int, at: Ints, arguments: tuple[Any, ...]) -> None:
+        borrowed = _borrowed(arguments)
         for left in range(0, width, LANES):
             for y in range(height):
                 for x in range(left, min(left + LANES, width)):
                     at[0], at[1] = x, y
                     copy_core(table, x, y, False)
-                    kernel(Core(x, y), *arguments)
+                    kernel(Core(x, y), *borrowed)
                     copy_core(table, x, y, True)
 
     return njit(no_cfunc_wrapper=True)(loop)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _borrowed(typing: Any, arguments: Any) -> Any:
+    """Give the same arrays without their owners, so that slicing them takes no atomic count of references."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (borrowed,) = values
+        for place, kind in enumerate(arguments):
+            if isinstance(kind, types.Array):
+                array = context.make_array(kind)(context, builder, builder.extract_value(borrowed, place))
+                array.meminfo = array.meminfo.type(None)
+                borrowed = builder.insert_value(borrowed, array._getvalue(), place)
+        return borrowed
+
+    return arguments(arguments), emit
 
 
 @intrinsic  # type: ignore[untyped-decorator]
