@@ -192,7 +192,7 @@ class MeshProgram(MeshMemory):
 
     def _argument(self, value: Any) -> Operand | float:
         if isinstance(value, Real):
-            return int(value) if isinstance(value, Integral) else float(value)
+            return int(value) if isinstance(value, Integral) and abs(int(value)) < 2**63 else float(value)
         if isinstance(value, Vector):
             self._written(value).check_everywhere(value)
         self._known(value)
