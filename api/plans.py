@@ -78,7 +78,7 @@ def describe(deployment: Deployment, replicas: Replicas, target: Target | None, 
         target=target,
         assumptions=deployment.assumptions,
         formulas=(*estimate.formulas, *estimate.speed.formulas, total, *costs.formulas),
-        notes=(*spec.notes, *routing_notes(spec), *estimate.notes, *capacity.notes),
+        notes=(*spec.notes, *(routing_notes(spec) if deployment.problem else ()), *estimate.notes, *capacity.notes),
         warnings=deployment.warnings,
         command=command_words(
             deployment, devices=estimate.devices, replicas=replicas.count if replicas.count > 1 else None

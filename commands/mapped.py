@@ -20,7 +20,7 @@ def deliver(work: Callable[..., MapResult], given: dict[str, Any]) -> None:
     from waferscale.api.records import DoesNotFit
     from waferscale.api.results import MapResult
 
-    as_json = given.pop("as_json")
+    as_json, explain = given.pop("as_json"), given.pop("explain")
     colour = choose(given.pop("colour") or "stage", ("stage", "sram", "busy", "links"), "--colour")
     files = {key: path for key in _FILES if (path := given.pop(key)) is not None}
     for path in files.values():
@@ -46,4 +46,4 @@ def deliver(work: Callable[..., MapResult], given: dict[str, Any]) -> None:
             save[key](path)
     else:
         warn(f"{path} is not written, as there is no mapping." for path in files.values())
-    show(result, as_json)
+    show(result, as_json, explain=explain)

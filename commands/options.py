@@ -56,5 +56,6 @@ outputs = together(
     click.option("--colour", "--color", metavar="NAME", help="Colour it by stage (the default), sram, busy or links."),
     click.option("--trace", metavar="FILE", help="Write one token's timeline, for Perfetto."),
     click.option("--save-mapping", metavar="FILE", help="Write the mapping as JSON, to edit or to use again."),
+    click.option("--explain", is_flag=True, help="Also show where the cycles, the SRAM and the traffic go."),
     as_json,
 )

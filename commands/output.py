@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import sys
-import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
     from waferscale.api.records import Viewable
 
 DOES_NOT_FIT = 3
-_QUIET_SECONDS = 10
 
 
 def print_json(data: dict[str, Any]) -> None:
@@ -51,19 +49,14 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 class Status:
-    """A progress callback. A terminal gets a bar that goes away; a log gets a line every few seconds."""
+    """A progress callback. A terminal gets a bar that goes away, and redirected output gets nothing."""
 
     def __init__(self) -> None:
         self._bar: tuple[Progress, TaskID] | None = None
-        self._said, self._muted = time.monotonic(), False
+        self._muted = not sys.stderr.isatty()
 
     def __call__(self, task: str, done: float) -> None:
         if self._muted:
-            return
-        if not sys.stderr.isatty():
-            if task.startswith("Compiling") or time.monotonic() - self._said > _QUIET_SECONDS:
-                self._said = time.monotonic()
-                click.echo(f"{task}: {done:.0%}" if done else task, err=True)
             return
         if self._bar is None:
             from rich.console import Console

@@ -1,4 +1,4 @@
-"""Show the result of `map` or `run` on one screen."""
+"""Show the result of `map` or `run` on one screen, the answer first. `explain` adds the breakdowns."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -18,15 +18,20 @@ Row = tuple[str, Iterable[str]]
 
 _MOST_STAGES = 8
 _LEAST_SHARE = 0.01
+_LIMITS = {
+    "setting up collectives": "the fixed cost of starting each sum across cores",
+    "hops": "the distance that messages travel",
+    "contention": "messages waiting for a shared link",
+}
 _USES = {"code": "code", "weights": "weight", "KV cache": "cache", "buffers": "buffer", "free": "free"}
 
 
-def render(result: MapResult | FitFailure) -> RenderableType:
-    parts = _failure(result) if isinstance(result, FitFailure) else _mapped(result)
+def render(result: MapResult | FitFailure, explain: bool = False) -> RenderableType:
+    parts = _failure(result) if isinstance(result, FitFailure) else _mapped(result, explain)
     return Group(*parts, *notes(result.notes))
 
 
-def _mapped(result: MapResult) -> Iterator[RenderableType]:
+def _mapped(result: MapResult, explain: bool) -> Iterator[RenderableType]:
     settings, cores = result.settings, result.wafers * result.settings.mesh[0] * result.settings.mesh[1]
     yield Text.assemble(
         (plain_text(f"{settings.model} fits on {counted(result.wafers, f'{settings.hardware} wafer')}"), "bold green"),
@@ -35,11 +40,23 @@ def _mapped(result: MapResult) -> Iterator[RenderableType]:
     )
     yield from _setting_lines(result)
     yield BLANK
+    answer: list[Row] = [("Speed", _speed(result)), ("SRAM", _sram(result)), ("Traffic", _traffic(result))]
+    yield rows([*answer, *(_run(result) if isinstance(result, RunResult) else ())])
+    yield BLANK
     drawing, stages = picture(result.stages, settings.mesh, result.wafers), _stages(result.stages, result.wafers > 1)
     yield Columns([drawing, stages], padding=(0, 3)) if result.wafers == 1 else Group(drawing, BLANK, stages)
     yield BLANK
-    parts: list[Row] = [("SRAM", _sram(result)), ("Traffic", _traffic(result)), ("Timing", _timing(result))]
-    yield rows([*parts, *(_run(result) if isinstance(result, RunResult) else ())])
+    if explain:
+        yield rows(
+            [
+                ("Cycles", _cycles(result)),
+                ("Passes", _passes(result)),
+                ("Bytes", _bytes(result)),
+                ("Links", _links(result)),
+            ]
+        )
+    else:
+        yield line("--explain shows where the cycles, the SRAM and the traffic go.", "dim")
     if result.core:
         yield from (BLANK, result.core._render())
     if result.program:
@@ -102,65 +119,91 @@ def _stages(stages: Sequence[StageSummary], wafers: bool) -> Table:
     return table(headers, body, caption="SRAM in bytes, on each core")
 
 
-def _sram(result: MapResult) -> list[str]:
+def _speed(result: MapResult) -> Iterator[str]:
+    timing = result.timing
+    basis = "modelled, and approximate" if timing.approximate else "modelled"
+    limit = f"{timing.limit}: {_LIMITS[timing.limit]}" if timing.limit in _LIMITS else timing.limit
+    unit = "tokens/s" if timing.phase == "decode" else "prompt tokens/s"
+    total = f" for each user, {number(timing.total_tokens_per_s)} in all" if timing.serving else ""
+    yield f"{number(timing.tokens_per_s)} {unit}{total} ({basis}), limited by {limit}"
+    if result.settings.objective == "throughput":
+        yield f"{number(timing.pipeline_tokens_per_s)} tokens/s in all, with every stage kept busy"
+    if prefill := timing.prefill:
+        prompt = counted(prefill.prompt_tokens, "token")
+        yield f"{format_seconds(prefill.first_token_s)} to the first token (TTFT), after a prompt of {prompt}"
+    if request := timing.request:
+        cached = f" ({request.prefix_len:,} cached)" if request.prefix_len else ""
+        yield (
+            f"a request of {request.prompt_len:,}{cached} + {request.output_len:,} tokens takes "
+            f"{format_seconds(request.request_s)}: TTFT {format_seconds(request.first_token_s)}, "
+            f"TPOT {format_seconds(request.ms_per_token / 1000)}"
+        )
+    yield evidence(timing.projection)
+
+
+def _sram(result: MapResult) -> Iterator[str]:
     sram, lost = result.sram, result.sram.overhead
-    tied = {None: "", 1: "; the tied table is stored once", 2: "; the tied table is stored twice"}
-    return [
-        f"the fullest core holds {sram.max_core_bytes:,} of {sram.budget_bytes:,} B",
-        ", ".join(f"{use} {size(getattr(sram, f'{key}_bytes'))}" for use, key in _USES.items()),
-        f"{size(sram.needed_bytes)} without padding or copies, so at least {counted(result.bounds.wafers, 'wafer')}"
-        + tied[sram.tied_table_copies],
-        f"copies take {size(lost.copy_bytes)}, scales {size(lost.scale_bytes)} and padding "
-        f"{size(lost.padding_bytes + lost.kv_padding_bytes)}",
-    ]
+    padding = lost.padding_bytes + lost.kv_padding_bytes
+    yield f"the fullest core holds {sram.max_core_bytes:,} of {sram.budget_bytes:,} B"
+    yield (
+        f"weights and KV cache take {size(sram.weight_bytes + sram.cache_bytes)}, of which "
+        f"copies are {size(lost.copy_bytes)}, scales {size(lost.scale_bytes)} and padding {size(padding)}"
+    )
 
 
 def _traffic(result: MapResult) -> Iterator[str]:
     traffic = result.traffic
-    step = "the prompt" if result.timing.phase == "prefill" else f"a step at position {traffic.position:,}"
-    between = f", {size(traffic.wafer_link_bytes)} between wafers" if traffic.wafer_link_bytes else ""
-    yield f"{traffic.basis}, for {step}: {size(traffic.bytes)} sent, {traffic.byte_hops:,} byte-hops{between}"
-    for link in traffic.hottest[:1]:
-        where = f"{link.x},{link.y} of wafer {link.wafer}" if result.wafers > 1 else f"{link.x},{link.y}"
-        yield f"hottest link: {link.bytes:,} B from core {where} towards {link.direction}"
-        for title, volumes in (("operator", traffic.by_operator), ("kind", traffic.by_kind)):
-            yield f"byte-hops by {title}: " + _percentages({name: volume.byte_hops for name, volume in volumes.items()})
+    step = "the prompt" if result.timing.phase == "prefill" else f"the step at position {traffic.position:,}"
+    between = f", {size(traffic.wafer_link_bytes)} of it between wafers" if traffic.wafer_link_bytes else ""
+    yield f"cores send {size(traffic.bytes)} for {step}{between} ({traffic.basis})"
+    yield f"{traffic.byte_hops:,} byte-hops: each byte, times the links that it crosses"
 
 
-def _timing(result: MapResult) -> Iterator[str]:
-    timing, colors = result.timing, result.timing.colors
-    speed = f"{'modelled, approximate' if timing.approximate else 'modelled'}: {number(timing.tokens_per_s)}"
-    layer = f"{timing.cycles_per_layer:,.0f} cycles a layer"
-    if timing.phase == "decode":
-        total = f" for each user, {number(timing.total_tokens_per_s)} in all" if timing.serving else ""
-        yield f"{speed} tokens/s{total}, limited by {timing.limit}"
-        bound = f"lower bound {result.bounds.cycles_per_token:,.0f}"
-        yield f"{timing.cycles_per_token:,.0f} cycles a token ({bound}), {layer}"
-    else:
-        yield f"{speed} prompt tokens/s, limited by {timing.limit}; {layer}"
-    yield evidence(timing.projection)
+def _cycles(result: MapResult) -> Iterator[str]:
+    timing = result.timing
+    bound = f" (lower bound {result.bounds.cycles_per_token:,.0f})" if timing.phase == "decode" else ""
+    yield f"{timing.cycles_per_token:,.0f} cycles a token{bound}, {timing.cycles_per_layer:,.0f} cycles a layer"
     yield "by cause: " + _percentages({CAUSES[cause]: cycles for cause, cycles in timing.by_cause.items()})
     yield "by operator: " + _percentages(timing.by_operator)
+
+
+def _passes(result: MapResult) -> Iterator[str]:
+    timing = result.timing
+    if not timing.serving and timing.phase == "decode":
+        yield "decode takes one token through the stages at a time"
     for way in {way.microbatch: way for way in timing.serving}.values():
         yield (
             f"{way.microbatch:,} of {result.settings.batch:,} users in each pass: "
             f"{number(way.tokens_per_s)} tokens/s each, {number(way.total_tokens_per_s)} in all"
         )
-    if result.settings.objective == "throughput":
-        yield f"with every stage kept busy: {number(timing.pipeline_tokens_per_s)} tokens/s in all"
-    if prefill := timing.prefill:
-        chunks = f" ({prefill.product}, {prefill.chunk_tokens:,} at a time)" if prefill.chunk_tokens else ""
-        prompt = counted(prefill.prompt_tokens, "token")
-        yield f"TTFT {format_seconds(prefill.first_token_s)}, for a prompt of {prompt}{chunks}"
-    if request := timing.request:
-        cached = f" ({request.prefix_len:,} cached)" if request.prefix_len else ""
-        chunks = f", prefill chunk {request.chunk_tokens:,} by {request.product}" if request.chunk_tokens else ""
-        yield (
-            f"a request of {request.prompt_len:,}{cached} + {request.output_len:,} tokens takes "
-            f"{format_seconds(request.request_s)}: TTFT {format_seconds(request.first_token_s)}, "
-            f"TPOT {format_seconds(request.ms_per_token / 1000)} (microbatch {request.microbatch:,}{chunks})"
+    if (prompt := timing.prefill or timing.request) and prompt.chunk_tokens:
+        how = (
+            "a GEMV for each token (broadcast)"
+            if prompt.product == "broadcast"
+            else f"a distributed GEMM ({prompt.product})"
         )
-    yield f"colors: {colors.at_once} of {colors.limit} at once; {colors.static} would keep every route set up"
+        yield f"prefill takes {counted(prompt.chunk_tokens, 'token')} at a time, by {how}"
+
+
+def _bytes(result: MapResult) -> Iterator[str]:
+    sram = result.sram
+    yield ", ".join(f"{use} {size(getattr(sram, f'{key}_bytes'))}" for use, key in _USES.items())
+    yield f"{size(sram.needed_bytes)} without padding or copies, so at least {counted(result.bounds.wafers, 'wafer')}"
+    if copies := sram.tied_table_copies:
+        yield f"the table that the embedding and the LM head share is stored {'once' if copies == 1 else 'twice'}"
+
+
+def _links(result: MapResult) -> Iterator[str]:
+    traffic, colors = result.traffic, result.timing.colors
+    for link in traffic.hottest[:1]:
+        where = f"{link.x},{link.y} of wafer {link.wafer}" if result.wafers > 1 else f"{link.x},{link.y}"
+        yield f"hottest link: {link.bytes:,} B from core {where} towards {link.direction}"
+        for title, volumes in (("operator", traffic.by_operator), ("kind", traffic.by_kind)):
+            yield f"byte-hops by {title}: " + _percentages({name: volume.byte_hops for name, volume in volumes.items()})
+    yield (
+        f"a router holds {colors.limit} static routes (colors): the most demanding step needs {colors.at_once}, "
+        f"and keeping every route of a stage set up would take {colors.static}"
+    )
 
 
 def _run(result: RunResult) -> Iterator[Row]:
