@@ -13,7 +13,7 @@ from waferscale.wafer.ir.collectives import root, sends
 from waferscale.wafer.ir.memory import Buffer, Ints, TokenSharding
 from waferscale.wafer.ir.program import Program, Region, Step
 from waferscale.wafer.ir.rings import ring
-from waferscale.wafer.ir.steps import Collective, DistributedGemm, KVScatter, Reduce
+from waferscale.wafer.ir.steps import Collective, DistributedGemm, KVScatter, Permute, Reduce
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,11 @@ class CoreGroups:
     cores: int
     runs: int
     root: int | None
-    """A ring has none."""
+    """A ring or a permute has none."""
     sends: Ints | None
     """These (source, destination) pairs are in an order in which they can run. A multicast has none."""
+    lines: tuple[int, int] | None = None
+    """A leg of a permute is on the stage's lines from the first of these up to the second."""
 
 
 @dataclass(frozen=True)
@@ -87,13 +89,28 @@ def _groups(step: Step, program: Program) -> tuple[CoreGroups, ...]:
     region = program.stages[step.stage].region
     if isinstance(step, Collective):
         group = step.group
-        pairs = sends(step.algorithm, group.cores) if isinstance(step, Reduce) else None
-        return (CoreGroups(region.along_mesh_x(group.axis), group.cores, group.runs, root(group.cores), pairs),)
+        pairs = sends(step.algorithm, group.cores, group.root_at) if isinstance(step, Reduce) else None
+        return (CoreGroups(region.along_mesh_x(group.axis), group.cores, group.runs, group.root, pairs),)
+    if isinstance(step, Permute):
+        return _legs(step, region)
     if isinstance(step, DistributedGemm):
         return tuple(_gemm_round(step, operand, region) for operand in (step.operation.source, step.operation.target))
     if isinstance(step, KVScatter):
         return (CoreGroups(region.transposed, region.rows, 1, root(region.rows), None),)
     return ()
+
+
+def _legs(step: Permute, region: Region) -> tuple[CoreGroups, ...]:
+    """Give the messages' way along the senders' rows, and then along the receivers' columns."""
+    legs = (
+        (not region.transposed, region.columns, step.columns.pairs, step.rows.sources),
+        (region.transposed, region.rows, step.rows.pairs, step.columns.receiving),
+    )
+    return tuple(
+        CoreGroups(along_x, cores, 1, None, moving, (lines.start, lines.stop))
+        for along_x, cores, pairs, lines in legs
+        if lines and len(moving := pairs[pairs[:, 0] != pairs[:, 1]])
+    )
 
 
 def _gemm_round(step: DistributedGemm, operand: Buffer, region: Region) -> CoreGroups:

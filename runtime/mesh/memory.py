@@ -1,6 +1,6 @@
 """The data of a mesh program: what is allocated on every core, and what the host writes before the program starts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import cast
@@ -79,7 +79,7 @@ class MeshMemory:
 
     def array(self, name: str, shape: int | Sequence[int]) -> MeshArray:
         """Give every core an fp32 array of zeros."""
-        sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+        sizes = tuple(shape) if isinstance(shape, Iterable) and not isinstance(shape, str) else (shape,)
         if not 0 < len(sizes) <= MAX_DIMENSIONS:
             raise InputError(f"The shape of {name} must have 1 to {MAX_DIMENSIONS} sizes. For one value, use (1,).")
         array = self._array(name, tuple(parse_count(str(size), f"The shape of {name}") for size in sizes), None)

@@ -106,7 +106,7 @@ def test_scatter_pads_what_does_not_divide_and_gather_drops_the_padding():
     assert result.memory((1, 0)).allocations[2].holds == "a[0:3, 2:4]"
 
 
-def test_data_can_be_read_without_any_step(tmp_path):
+def test_data_can_be_read_without_any_step():
     mesh = Mesh(2, 2)
     array = mesh.scatter("a", np.eye(3))
     result = mesh.run()

@@ -12,7 +12,7 @@ class Explorer {
 
   constructor() {
     this.camera = new Camera(byId("viewport"));
-    this.timeline = scene.timeline ? new Timeline(() => this.#askFrame()) : null;
+    this.timeline = scene.timeline?.events.length ? new Timeline(() => this.#askFrame()) : null;
     // One stage is one flat colour, so its links say more.
     this.mode = scene.links && floor.stages.length === 1 ? "links" : "stage";
   }

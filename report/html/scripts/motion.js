@@ -24,14 +24,19 @@ function drawStep(pen, camera, { event, transfer, stages, progress }) {
   if (event.skipped) return;
   if (transfer) drawTransfer(pen, camera, transfer, progress, colour);
   for (const cores of event.roots?.lines.map((line) => lineOf(stage, event.roots.along_x, line)) ?? [stage]) {
-    for (const group of event.groups) {
-      // Patterns along both axes at once would be a tangle, so each is drawn on its middle line alone.
-      const middle = lineOf(cores, group.along_x, (group.along_x ? cores.height : cores.width) >> 1);
-      drawGroups(pen, camera, event.groups.length > 1 ? middle : cores, group, progress, colour);
-    }
+    for (const group of event.groups) drawGroups(pen, camera, boxOf(cores, group, event), group, progress, colour);
     if (event.kind === "compute") drawCompute(pen, camera, cores, progress, colour);
   }
   if (event.kind === "reduce") for (const group of event.groups) drawEnlarged(pen, camera, group, progress, colour);
+}
+
+/** Both rings of a distributed GEMM at once would be a tangle, so each is drawn on its middle line alone. */
+const isGemmRound = ({ groups }) => groups.length > 1 && !groups[0].lines;
+
+/** The part of `cores` on which a group's messages are drawn. */
+function boxOf(cores, { along_x, lines }, event) {
+  if (isGemmRound(event)) return lineOf(cores, along_x, (along_x ? cores.height : cores.width) >> 1);
+  return lines ? { ...lineOf(cores, along_x, lines[0]), [along_x ? "height" : "width"]: lines[1] - lines[0] } : cores;
 }
 
 function drawCompute(pen, camera, stage, progress, colour) {

@@ -144,7 +144,7 @@ class Timeline {
       kindBadge(event.kind),
       event.description + (event.skipped ? " (skipped)" : ""),
       ...(event.kind === "reduce" ? event.groups.map(depthNote) : []),
-      event.groups.length > 1 ? element("small", {}, "one round, drawn on one row and one column") : "",
+      isGemmRound(event) ? element("small", {}, "one round, drawn on one row and one column") : "",
     );
     byId("slider").ariaValueText = `${event.operator}, ${event.kind}: ${event.description}`;
     byId("clock").textContent =
