@@ -74,27 +74,38 @@ class Setup:
         if "mapper" in options:
             options["mapper"] = self.mapper
         kept, stages = {key: options[key] for key in _SAVED_OPTIONS if key in options}, write_stages(mapping)
-        SavedMapping("", problem.spec.name, source, self.model.config, self.flawless, kept, stages).write(path)
+        stand_ins = self.saved is not None and self.saved.stand_ins
+        SavedMapping("", problem.spec.name, source, self.model.config, self.flawless, kept, stages, stand_ins).write(
+            path
+        )
 
 
 def read_saved(source: Any) -> SavedMapping | None:
+    from waferscale.mapper.old_stages import upgrade
     from waferscale.mapper.saved_file import load_mapping
 
-    return None if source is None else load_mapping(source, _SAVED_OPTIONS)
+    saved = None if source is None else load_mapping(source, _SAVED_OPTIONS)
+    if saved and saved.format == 1:
+        return upgrade(saved, _resolve(None, Options("map", {}), saved).problem)
+    return saved
 
 
 def resolve(argument: ModelArgument | None, options: Mapping[str, Any], command: str = "map") -> Setup:
+    given = Options(command, options)
+    return _resolve(argument, given, read_saved(given.get("mapping")))
+
+
+def _resolve(argument: ModelArgument | None, given: Options, saved: SavedMapping | None) -> Setup:
     from waferscale.mapper.problem import GEMM_ALGORITHMS, OBJECTIVES, STRATEGIES, Lengths, MappingProblem
+    from waferscale.mapper.stand_ins import with_stand_ins
     from waferscale.wafer.hardware.file import hardware_warnings
     from waferscale.wafer.ir.collectives import ALGORITHMS
 
-    given = Options(command, options)
-    saved = read_saved(given.get("mapping"))
     for key in given:
         if saved and given.rows[key].steers:
             raise InputError(f"{flag(key)} steers the mapper, but --mapping has the stages already. Give one of them.")
     stored = {"wafers": AUTO} | {key: saved.options[key] for key in saved.options if key in given.rows} if saved else {}
-    chosen = Options(command, with_schedule(stored) | with_schedule(given))
+    chosen = Options(given.command, with_schedule(stored) | with_schedule(given))
     flawless, repair = _hardware(chosen, saved)
     hardware = repair.hardware if repair else flawless
     if argument is not None:
@@ -104,11 +115,13 @@ def resolve(argument: ModelArgument | None, options: Mapping[str, Any], command:
         model = replace(model, spec=replace(model.spec, name=saved.name))
     else:
         raise InputError("Name a MODEL, such as llama-3.1-8b, or give --mapping. See `waferscale list`.")
+    if saved and saved.stand_ins:
+        model = replace(model, spec=with_stand_ins(model.spec))
     requested = bool(chosen.keys() & set(LENGTHS))
     objective = chosen.choice("objective", OBJECTIVES) or ("request" if requested else "latency")
     load = read_workload(model.spec, chosen) if requested or objective == "request" else None
     context, warnings = read_context(model.spec, load.context if load else chosen.value("context"))
-    warnings += hardware_warnings(hardware)
+    warnings += (*hardware_warnings(hardware), *(saved.warnings if saved else ()))
     region = chosen.value("region")
     if region and (region[0] > hardware.width or region[1] > hardware.height):
         mesh = f"{hardware.width}x{hardware.height}"

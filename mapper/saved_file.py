@@ -29,9 +29,15 @@ class SavedMapping:
     hardware: Hardware
     options: dict[str, Any]
     stages: object
+    stand_ins: bool = False
+    """The stages hold the stand-ins of release 0.1.0 in place of the operators that have replaced them."""
+    format: int = FORMAT
+    warnings: tuple[str, ...] = ()
 
     def write(self, path: PathLike) -> None:
-        model = {"name": self.name, "source": self.source, "config": self.config}
+        model: dict[str, Any] = {"name": self.name, "source": self.source, "config": self.config}
+        if self.stand_ins:
+            model["stand_ins"] = True
         document = {"format": FORMAT, "model": model, "hardware": as_table(self.hardware), "options": self.options}
         write_atomic(path, json.dumps({**document, "stages": self.stages}, indent=1, ensure_ascii=False) + "\n")
 
@@ -46,7 +52,9 @@ def load_mapping(source: PathLike | dict[str, Any], option_names: Collection[str
         raise InputError(f"{where} is a result or a config, not a mapping. Write one with {flag('save_mapping')}.")
     version = check_format(document, where, FORMAT)
     check_table(document, where, required=("format", "model", "hardware", "options", "stages"))
-    model = check_table(document["model"], f"{where}: model", required=("name", "config"), optional=("source",))
+    model = check_table(
+        document["model"], f"{where}: model", required=("name", "config"), optional=("source", "stand_ins")
+    )
     for key, value in (("config", model["config"]), ("hardware", document["hardware"])):
         if not isinstance(value, dict):
             raise InputError(f"{where}: {key} must be a table of keys and values, not {excerpt(value)}.")
@@ -65,4 +73,6 @@ def load_mapping(source: PathLike | dict[str, Any], option_names: Collection[str
         from_table(document["hardware"], Path(path)),
         {key: value for key, value in options.items() if value is not None},
         document["stages"],
+        model.get("stand_ins") is True,
+        version,
     )

@@ -31,7 +31,7 @@ def operator_graph(spec: ModelSpec, context: int, batch: int, kv_bytes: int, act
         macs = op.matmul_macs() + op.attention_macs() * op.attended(context) + 2 * op.state_elements()
         graph.add_node(op.name, kind=op.kind, layer=op.layer, sram_bytes=op.weight_bytes + held, macs=macs)
         for each in map(spec.activations.__getitem__, op.inputs()):
-            size = each.width * (4 if each.record else activation_bytes)
+            size = each.width * (4 if each.record or each.exact else activation_bytes)
             earlier = list(graph[writers[each.name]]) if each.name == op.writes else []
             # An update in place takes the activation over from those who read it first, as in a parallel block.
             for source in (writers[each.name], *(node for node in earlier if not nx.has_path(graph, node, op.name))):

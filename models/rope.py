@@ -66,6 +66,15 @@ def read_rope(
     )
 
 
+def softmax_gain(config: Config) -> float:
+    """Give the factor by which MLA also scales its scores when RoPE is stretched, as YaRN's temperature."""
+    settings = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    if settings.text("rope_type", settings.text("type", "default")) == "default":
+        return 1.0
+    weight = settings.number("mscale_all_dim", 0, least=0)
+    return (1 + 0.1 * weight * math.log(max(settings.number("factor", 1.0), 1))) ** 2
+
+
 def _settings(config: Config, layer_type: str | None) -> Config:
     """Where layers differ, the settings are listed by type of layer, or else are those of full attention alone."""
     settings = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from waferscale.mapper.lowering.lower import decode_program
 from waferscale.mapper.problem import Mapping
 from waferscale.mapper.schedule import Phase, best_microbatch
-from waferscale.models.ops import Attention
 from waferscale.wafer.analysis.traffic import Passes
 from waferscale.wafer.ir.memory import cdiv
 from waferscale.wafer.ir.program import Program
@@ -45,11 +44,11 @@ class Decoder:
     def __init__(self, mapping: Mapping, sequences: int, span: int) -> None:
         self._mapping = mapping
         self.microbatch = best_microbatch(mapping, span, sequences)
-        self._rows = {s.region.rows for s in mapping.stages if any(isinstance(x.op, Attention) for x in s.shards)}
+        self._rows = {s.region.rows for s in mapping.stages if any(x.op.kv_elements(1) for x in s.shards)}
         self._programs: dict[int, Program] = {}
 
     def program(self, tokens: int, position: int) -> Program:
-        span = min(self._mapping.problem.context, *(cdiv(position + 1, rows) * rows for rows in self._rows))
+        span = min([self._mapping.problem.context, *(cdiv(position + 1, rows) * rows for rows in self._rows)])
         if tokens not in self._programs or self._programs[tokens].span != span:
             self._programs[tokens] = decode_program(self._mapping, tokens, span)
         return self._programs[tokens]

@@ -39,6 +39,18 @@ YARN = STRETCH | {"rope_type": "yarn"}
 MROPE: dict[str, Any] = {"mrope_section": [1, 1, 1]}
 INTERLEAVED = {"rope_scaling": MROPE | {"rope_type": "default", "mrope_interleaved": True}}
 TOWER = {"vision_config": {"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 16}}
+ROUTED = {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 7}
+MLA = WHOLE_HEADS | ROUTED | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "n_shared_experts": 2}
+MLA |= {"q_lora_rank": 9, "kv_lora_rank": 10, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 5}
+DSA = MLA | {"index_n_heads": 12, "index_head_dim": 7, "index_topk": 4}
+TEMPERED = STRETCH | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7}
+DELTA: dict[str, Any] = LLAMA | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3}
+DELTA |= {"linear_key_head_dim": 5, "linear_value_head_dim": 7, "partial_rotary_factor": 0.5}
+SHARED = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 7, "shared_expert_intermediate_size": 5}
+MAMBA = LLAMA | ROUTED | {"model_type": "nemotron_h", "hybrid_override_pattern": "M*E-", "num_hidden_layers": 4}
+MAMBA |= {"mamba_num_heads": 6, "mamba_head_dim": 3, "n_groups": 2, "ssm_state_size": 5, "conv_kernel": 4}
+MAMBA |= {"moe_shared_expert_intermediate_size": 5}
 CONFIGS: dict[str, dict[str, Any]] = {
     "gpt2": GPT2 | {"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5},
     "gpt2_untied": GPT2
@@ -148,6 +160,18 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3_vl_moe": {"model_type": "qwen3_vl_moe", **TOWER}
     | {"text_config": MOE | {"model_type": "qwen3_vl_moe_text", "moe_intermediate_size": 7} | INTERLEAVED},
     "minimax_m2": MOE | {"model_type": "minimax_m2", "head_dim": 8, "rotary_dim": 4},
+    "deepseek_v2": MLA
+    | {"model_type": "deepseek_v2", "q_lora_rank": None, "topk_method": "group_limited_greedy"}
+    | {"rope_scaling": TEMPERED},
+    "deepseek_v3": MLA | {"model_type": "deepseek_v3", "attention_bias": True, "rope_scaling": TEMPERED},
+    "glm4_moe_lite": MLA | {"model_type": "glm4_moe_lite", "rope_interleave": False},
+    "deepseek_v32": DSA | {"model_type": "deepseek_v32", "attention_bias": True, "rope_scaling": TEMPERED},
+    "glm_moe_dsa": DSA | {"model_type": "glm_moe_dsa", "indexer_types": ["full", "shared"]},
+    "qwen3_next": DELTA | SHARED | {"model_type": "qwen3_next", "norm_topk_prob": False},
+    "qwen3_5": DELTA | {"model_type": "qwen3_5_text", "attention_bias": True},
+    "qwen3_5_moe": DELTA | SHARED | {"model_type": "qwen3_5_moe_text"},
+    "nemotron_h": MAMBA,
+    "nemotron_h_latent": MAMBA | {"moe_latent_size": 9, "use_bias": True, "use_conv_bias": False, "mlp_bias": True},
 }
 
 

@@ -70,7 +70,8 @@ class Oracle:
         for step in program.steps:
             self.region, self.hits = program.stages[step.stage].region, step.routing and trace[step.routing.key]
             if step.kind not in ("compute", "host") and self.hits != 0:
-                kinds[type(step)](step)
+                for _ in range(step.times):
+                    kinds[type(step)](step)
 
     def size(self, elements, buffer):
         wavelet = self.program.hardware.wavelet_bytes

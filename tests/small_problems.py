@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from family_variants import VARIANTS
+from stateful_configs import STATEFUL, stateful_config
 
 from waferscale.mapper.driver import fits
 from waferscale.mapper.problem import GEMM_ALGORITHMS, OBJECTIVES, MappingProblem
@@ -22,6 +23,8 @@ def mesh(width, height, sram_bytes=49152, **changes):
 
 def random_config(rng, family=None):
     family = family or rng.choice(FAMILIES)
+    if family in STATEFUL:
+        return stateful_config(rng, family)
     shared = {"model_type": family, "vocab_size": rng.randint(20, 90), "tie_word_embeddings": rng.random() < 0.5}
     layers, inner = rng.randint(1, 3), rng.randint(3, 60)
     if family == "gpt2":

@@ -18,11 +18,16 @@ def in_a_row(buffers: Iterable[Buffer], start: int) -> tuple[dict[Buffer, int], 
 
 
 def lifetimes(steps: Sequence[Step]) -> dict[Buffer, range]:
-    """From the first step that touches each buffer to the last."""
+    """From the first step that touches each buffer to the last. A step in a loop counts for the whole loop."""
     spans: dict[Buffer, range] = {}
     for index, step in enumerate(steps):
+        first, stop = index, index + 1
+        while step.loop and first and steps[first - 1].loop == step.loop:
+            first -= 1
+        while step.loop and stop < len(steps) and steps[stop].loop == step.loop:
+            stop += 1
         for buffer in (*step.reads(), *step.writes()):
-            spans[buffer] = range(spans[buffer].start if buffer in spans else index, index + 1)
+            spans[buffer] = range(spans[buffer].start if buffer in spans else first, stop)
     return spans
 
 

@@ -71,6 +71,7 @@ class Builder:
         self.scratch: list[Buffer] = []
         self.origin = Origin("", "")
         self._roots_of: Group | None = None
+        self._loop: dict[str, Any] = {}
         self.hidden = self.over_rows(problem.spec.hidden)
 
     def begin(self, shard: Shard, origin: Origin) -> None:
@@ -97,7 +98,10 @@ class Builder:
 
     def rows_of(self, name: str, slots: Size, width: Size, dtype: str | None = None) -> Buffer:
         """Scratch whose rows are not the pass's tokens."""
-        self.scratch.append(self._buffer(f"{self.origin.name}.{name}", "buffers", dtype, (slots, width)))
+        return self.scratch_of(name, (slots, width), dtype)
+
+    def scratch_of(self, name: str, shape: tuple[Size, ...], dtype: str | None = None) -> Buffer:
+        self.scratch.append(self._buffer(f"{self.origin.name}.{name}", "buffers", dtype, shape))
         return self.scratch[-1]
 
     def activation(self, name: str) -> Buffer:
@@ -106,7 +110,8 @@ class Builder:
             if value.record:
                 buffer = self._buffer(name, "buffers", "fp32", (self.work.tokens, value.width))
             else:
-                buffer = self._vector(name, self.over_rows(value.width).size, self.along("x"), None)
+                dtype = "fp32" if value.exact else None
+                buffer = self._vector(name, self.over_rows(value.width).size, self.along("x"), dtype)
             self.activations[name] = buffer
         return self.activations[name]
 
@@ -144,7 +149,7 @@ class Builder:
         return tile
 
     def emit(self, step: type[Step], **fields: Any) -> None:
-        self.steps.append(step(origin=self.origin, stage=self.stage, roots_of=self._roots_of, **fields))
+        self.steps.append(step(origin=self.origin, stage=self.stage, roots_of=self._roots_of, **self._loop, **fields))
 
     def compute(self, operation: Operation, **when: Any) -> None:
         self.emit(Compute, operation=operation, **when)
@@ -155,6 +160,13 @@ class Builder:
         self._roots_of = None if self.shards_tokens or _alone(group) else group
         yield
         self._roots_of = None
+
+    @contextmanager
+    def loop(self, name: str, turns: Size) -> Iterator[None]:
+        """The steps emitted within run so many times, and their kernels know the turn."""
+        self._loop = {"loop": f"{self.origin.name}.{name}", "times": turns}
+        yield
+        self._loop = {}
 
     def reduce(self, buffer: Buffer, group: Group, combine: Combine = "sum", **when: Any) -> None:
         if not _alone(group):

@@ -22,7 +22,7 @@ def result(b: Builder, op: Op, **when: Any) -> Iterator[Buffer]:
     replaces = b.shard.first and not op.adds
     if replaces and when and len(b.shard.outer) < op.shard_axes()[0]:
         b.compute(Clear(activation))  # The tokens may choose none of these experts.
-    output = activation if replaces else b.vector("output", activation.width, rows)
+    output = activation if replaces else b.vector("output", activation.width, rows, activation.dtype)
     yield output
     with b.on_roots(rows):
         if op.multiplier != 1:

@@ -6,18 +6,25 @@ from typing import Any, NamedTuple
 from waferscale.mapper.lowering.attention import head_columns, longest_chunk, lower_attention
 from waferscale.mapper.lowering.builder import Builder
 from waferscale.mapper.lowering.embedding import lower_embed, lower_head, lower_layer_embedding
+from waferscale.mapper.lowering.latent_attention import latent_columns, lower_latent_attention
 from waferscale.mapper.lowering.mixer import lower_mixer
 from waferscale.mapper.lowering.mlp import inner_columns, lower_mlp, lower_projection
 from waferscale.mapper.lowering.moe import lower_experts, lower_router
 from waferscale.mapper.lowering.norm import lower_norm
+from waferscale.mapper.lowering.recurrent import group_columns, lower_recurrent
+from waferscale.mapper.lowering.sparse_attention import lower_indexer
 from waferscale.mapper.problem import Shard
 from waferscale.models.ops import (
     MLP,
     Attention,
     Embed,
     Experts,
+    GatedDeltaNet,
+    Indexer,
+    LatentAttention,
     LayerEmbedding,
     LMHead,
+    Mamba2,
     Mixer,
     Norm,
     Op,
@@ -54,6 +61,10 @@ RULES: dict[type[Op], Rule] = {
     Projection: Rule(lower_projection),
     Norm: Rule(lower_norm),
     Attention: Rule(lower_attention, head_columns, longest_chunk),
+    LatentAttention: Rule(lower_latent_attention, latent_columns),
+    Indexer: Rule(lower_indexer),
+    GatedDeltaNet: Rule(lower_recurrent, group_columns),
+    Mamba2: Rule(lower_recurrent, group_columns),
     Mixer: Rule(lower_mixer),
     MLP: Rule(lower_mlp, inner_columns),
     Router: Rule(lower_router),

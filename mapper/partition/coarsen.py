@@ -90,7 +90,11 @@ def _split(problem: MappingProblem, index: int) -> Iterator[Shard]:
     stages = problem.needed_bytes / room
     count = cdiv(size * (16 if stages <= 64 else 8 if stages <= 512 else 4), room)
     outer, inner = whole.op.shard_axes()
-    if outer > 1 and (inner == 1 or 2 * size <= outer * room):
+    if whole.op.shards_batch and size > 2 * whole.op.weight_bytes and problem.batch > 1:
+        # A piece of the batch copies the weights, and a piece of the heads would copy the larger cache.
+        slices = 2 ** min((count - 1).bit_length(), problem.batch.bit_length() - 1)
+        yield from (replace(whole, inner=part) for part in _parts(inner, slices))
+    elif whole.op.shards_batch or (outer > 1 and (inner == 1 or 2 * size <= outer * room)):
         yield from (replace(whole, outer=part) for part in _parts(outer, count))
     else:  # Even one expert, or one KV head, is a large part of a wafer.
         for one in range(outer):

@@ -88,7 +88,7 @@ def _outputs(parameter: Parameter, stored: Stored) -> tuple[int, slice | Sequenc
     op, own = parameter.op, parameter.shape[0]
     if not stored.fused:
         return own, slice(own)
-    widths = {each.role: each.shape[-2] for each in op.matrices()}
+    widths = {each.role: each.shape[-2] for each in op.tensors() if len(each.shape) > 1}
     sizes = [widths[role] for role in stored.fused]
     place, groups = stored.fused.index(parameter.role.removesuffix("_bias")), stored.groups or own
     total, start, run = sum(sizes), sum(sizes[:place]) // groups, own // groups

@@ -230,10 +230,11 @@ class Stack:
     def router(self, chosen_key: str = "num_experts_per_tok", **fields: Any) -> None:
         experts = self.config.size("num_experts", most=MAX_EXPERTS)
         groups = fields.get("groups", 1)
-        if experts % groups:
-            raise self.config.wrong("n_group", f"a divisor of the number of experts ({experts})")
+        chosen = self.config.size(chosen_key, most=experts)
+        if experts % groups or experts // groups * fields.get("kept_groups", 1) < chosen:
+            self.cannot_execute(f"its {experts} experts cannot be chosen from {groups} equal groups (n_group)")
+            groups = fields["groups"] = fields["kept_groups"] = 1
         fields["group_best"] = min(fields.get("group_best", 1), experts // groups)
-        chosen = self.config.size(chosen_key, most=experts // groups * fields.get("kept_groups", 1))
         self.add(Router, "router", experts=experts, chosen=chosen, **fields)
 
     def grouped_routing(self, groups: int = 1, kept: int = 1, factor: float = 1.0) -> dict[str, Any]:
@@ -244,7 +245,7 @@ class Stack:
             "corrected": True,
             "renormalise": self.config.flag("norm_topk_prob", True),
             "groups": groups,
-            "kept_groups": self.config.size("topk_group", kept, most=groups),
+            "kept_groups": self.config.size("topk_group", min(kept, groups), most=groups),
             "group_best": 2,
             "multiplier": self.config.number("routed_scaling_factor", factor),
         }

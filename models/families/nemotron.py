@@ -3,12 +3,14 @@
 from typing import Any
 
 from waferscale.common.limits import MAX_LAYERS
-from waferscale.models.families import mixers
 from waferscale.models.families.blocks import FULL, Stack, family
-from waferscale.models.ops import Mixer, Tensor
+from waferscale.models.families.mamba import mamba2
+from waferscale.models.ops import Projection
+from waferscale.models.ops.spelling import SEPARATE_EXPERTS, Stored, either
 
 _LINEAR = "linear_attention"
 _NEMOTRON_LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
+_EXPERTS = either(SEPARATE_EXPERTS, {role: Stored(f"{role}_proj", stacked=True) for role in ("up", "down")})
 
 
 @family("nemotron_h")
@@ -24,19 +26,19 @@ def nemotron_h(m: Stack) -> None:
             raise c.wrong("hybrid_override_pattern", f"{m.depth} (num_hidden_layers) of the letters M, *, - and E")
         kinds = tuple(_NEMOTRON_LETTERS[letter] for letter in pattern)
     mlp: dict[str, Any] = {"activation": m.activation("mlp_hidden_act", "relu2"), "gated": False}
-    m.use_rms_norm(1e-5, "layer_norm_epsilon")
+    eps = m.use_rms_norm(1e-5, "layer_norm_epsilon")
     m.embed(at="embeddings")
     for layer in m.layers():
-        m.norm("mlp_norm" if kinds[layer] in ("mlp", "moe") else "attention_norm")
+        m.norm("mlp_norm" if kinds[layer] in ("mlp", "moe") else "attention_norm", at="norm")
         if kinds[layer] in ("mamba", _LINEAR):
-            mixers.mamba2(m)
+            _mamba2(m, eps)
         elif kinds[layer] in ("attention", FULL):
             key = "attention_head_dim" if c.has("attention_head_dim") and not c.has("head_dim") else "head_dim"
             m.attention(head_dim=m.head_dim(key, required=True), rope=None, at="mixer")
         elif kinds[layer] == "mlp":
             m.mlp(bias=c.flag("mlp_bias"), at="mixer", **mlp)
         else:
-            m.router(at="mixer.gate")
+            m.router(at="mixer.gate", **m.grouped_routing())
             _latent_experts(m, c.size_or_none("moe_latent_size"), mlp)
             m.mlp(
                 c.size("moe_shared_expert_intermediate_size"),
@@ -45,27 +47,40 @@ def nemotron_h(m: Stack) -> None:
                 at="mixer.shared_experts",
                 **mlp,
             )
-    m.head()
+    m.head(norm="norm_f")
+
+
+def _mamba2(m: Stack, eps: float) -> None:
+    c = m.config
+    mamba2(
+        m,
+        heads_key="mamba_num_heads",
+        groups_key="n_groups",
+        activation_key="mamba_hidden_act",
+        at="mixer",
+        key_dim=c.size("ssm_state_size"),
+        value_dim=c.size("mamba_head_dim"),
+        taps=c.size("conv_kernel"),
+        eps=eps,
+        bias=c.flag("use_bias"),
+        conv_bias=c.flag("use_conv_bias", True),
+    )
 
 
 def _latent_experts(m: Stack, latent: int | None, mlp: dict[str, Any]) -> None:
-    """Experts that work on a `latent`-wide projection of the hidden vector, if there is one.
-
-    Registers are hidden-wide, so each is mapped as a thinner expert with the same weights and work.
-    """
+    """Add the routed experts, which work on a `latent`-wide projection of the hidden vector if there is one."""
     if latent is None:
-        m.experts(at="mixer.experts", **mlp)
+        m.experts(at="mixer.experts", names=_EXPERTS, **mlp)
         return
-    inner, rest = divmod(m.config.size("moe_intermediate_size") * latent, m.hidden)
-    if not inner:
-        raise m.config.wrong("moe_latent_size", "at least hidden_size / moe_intermediate_size")
-    m.experts(inner, extras=mixers.matrices(2 * rest, rest=m.config.size("num_experts")), at="mixer.experts", **mlp)
+    bias = m.config.flag("mlp_bias")
+    m.add(Projection, "latent_input", at="mixer.fc1_latent_proj", outputs=latent, bias=bias, writes="u", adds=False)
+    m.experts(at="mixer.experts", names=_EXPERTS, hidden=latent, reads="u", writes="w", adds=False, **mlp)
     m.add(
-        Mixer,
+        Projection,
         "latent_projection",
-        kind="latent experts",
-        at="mixer",
-        inward=mixers.matrices(m.hidden, fc1_latent_proj=latent),
-        outward=Tensor("fc2_latent_proj", (m.hidden, latent)),
-        extras=mixers.vectors(biases=m.config.flag("mlp_bias") * (latent + m.hidden)),
+        at="mixer.fc2_latent_proj",
+        hidden=latent,
+        outputs=m.hidden,
+        bias=bias,
+        reads="w",
     )

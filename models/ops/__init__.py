@@ -3,11 +3,13 @@
 from waferscale.models.ops.attention import Attention
 from waferscale.models.ops.base import Activation, Op, Tensor, WeightFormat
 from waferscale.models.ops.embedding import Embed, LayerEmbedding, LMHead
+from waferscale.models.ops.latent_attention import Indexer, LatentAttention
 from waferscale.models.ops.mixer import Mixer
 from waferscale.models.ops.mlp import MLP, Nonlinearity
 from waferscale.models.ops.moe import Experts, Router
 from waferscale.models.ops.norm import Norm
 from waferscale.models.ops.projection import Projection
+from waferscale.models.ops.recurrent import GatedDeltaNet, Mamba2, Recurrent
 from waferscale.models.ops.rope import Rope
 
 __all__ = [
@@ -16,13 +18,18 @@ __all__ = [
     "Attention",
     "Embed",
     "Experts",
+    "GatedDeltaNet",
+    "Indexer",
     "LMHead",
+    "LatentAttention",
     "LayerEmbedding",
+    "Mamba2",
     "Mixer",
     "Nonlinearity",
     "Norm",
     "Op",
     "Projection",
+    "Recurrent",
     "Rope",
     "Router",
     "Tensor",

@@ -12,6 +12,8 @@ from typing import ClassVar, Self
 from waferscale.models.ops.forward import Array, Forward
 from waferscale.models.ops.spelling import Spelling
 
+BATCH_SLICES = 64
+
 
 @dataclass(frozen=True)
 class WeightFormat:
@@ -58,6 +60,8 @@ class Activation:
     width: int
     record: bool = False
     """A record, such as a token's chosen experts, is always fp32 and is never sharded."""
+    exact: bool = False
+    """It is always fp32, as it holds positions, but it is sharded like any vector."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +90,8 @@ class Op:
 
     approximate: ClassVar[bool] = False
     """It has exact sizes, but only approximate timing, and cannot be executed."""
+    shards_batch: ClassVar[bool] = False
+    """Its heads share one KV cache, so its inner shard axis divides the batch instead, in `BATCH_SLICES` parts."""
     static_dataflow: ClassVar[bool] = True
     """No token's work is routed by its value or waits for the previous token, so tokens may be taken in any order."""
     last_token_only: ClassVar[bool] = False

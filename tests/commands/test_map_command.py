@@ -20,7 +20,7 @@ def test_every_built_in_family_maps_with_all_its_weights(name):
     assert result["cores_used"] == sum(stage["width"] * stage["height"] for stage in result["stages"])
     assert result["bounds"]["wafers"] <= result["wafers"]
     assert result["bounds"]["cycles_per_token"] <= result["timing"]["cycles_per_token"]
-    assert result["timing"]["approximate"] == (name in ("deepseek-v3", "qwen3-next-80b-a3b"))
+    assert not result["timing"]["approximate"]
 
 
 def test_the_parts_add_up():

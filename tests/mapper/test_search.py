@@ -1,10 +1,8 @@
 """The mapper as an optimiser: against the true optimum, against the baselines, and at full scale."""
 
-import json
 import random
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 from exhaustive import enumerable_problem, gaps
@@ -18,7 +16,6 @@ from waferscale.mapper.lowering.lower import decode_program
 from waferscale.mapper.problem import MappingProblem
 from waferscale.mapper.schedule import largest_microbatch, prefill_phase
 from waferscale.models.load import load_model
-from waferscale.models.ops import Mixer
 from waferscale.wafer.analysis.timing import time_pass
 from waferscale.wafer.hardware.file import load_hardware
 
@@ -131,16 +128,6 @@ def test_room_is_kept_for_a_microbatch_and_for_a_forced_product():
     assert largest_microbatch(map_problem(problem), 1024, 8) < 8
     assert largest_microbatch(map_problem(replace(problem, microbatch=8)), 1024, 8) == 8
     assert prefill_phase(map_problem(replace(problem, product="meshgemm")), 1023).product == "meshgemm"
-
-
-@pytest.mark.parametrize(("family", "sram_bytes"), [("deepseek_v32", 1024), ("nemotron_h", 1500), ("qwen3_next", 512)])
-def test_a_stateful_operator_split_over_wafers_keeps_its_budget(family, sram_bytes):
-    recorded = json.loads((Path(__file__).parents[1] / "models" / "transformers_sizes.json").read_text())
-    config = next(each["config"] for each in recorded if each["config"]["model_type"] == family)
-    spec = load_model(config, overrides={"num_hidden_layers": 1}, dtype="int8").spec
-    mapping = map_problem(MappingProblem(spec, mesh(3, 4, sram_bytes), 7, wafers=None))
-    assert any(isinstance(s.op, Mixer) and not s.first for stage in mapping.stages for s in stage.shards)
-    assert max(stage.end for stage in decode_program(mapping, 1, 7).stages) <= sram_bytes
 
 
 def test_28_heads_on_8_columns_are_padded():

@@ -13,7 +13,7 @@ from waferscale.models.catalog import CATALOG
 from waferscale.models.families import FAMILIES
 from waferscale.models.graph import operator_graph
 from waferscale.models.load import load_model
-from waferscale.models.ops import MLP, Attention, Experts, Mixer, Norm, Router
+from waferscale.models.ops import MLP, Attention, Experts, Indexer, LatentAttention, Norm, Router
 
 ANSWERS = json.loads(Path(__file__).with_name("transformers_sizes.json").read_text())
 SMALL = {answer["config"]["model_type"].removesuffix("_text"): answer["config"] for answer in ANSWERS}
@@ -69,9 +69,9 @@ def test_qwen2_ignores_a_window_that_it_does_not_use():
 
 
 def test_an_indexer_limits_what_latent_attention_reads():
-    indexer, attention = ops(Mixer, SMALL["deepseek_v32"], index_topk=5, kv_lora_rank=32, qk_rope_head_dim=8)[:2]
-    assert (indexer.most_attended, indexer.outward) == (None, None)
-    assert (attention.most_attended, attention.cache_features, attention.value_features) == (5, 40, 32)
+    changes = {"index_topk": 5, "kv_lora_rank": 32, "qk_rope_head_dim": 8}
+    indexer, attention = (ops(kind, SMALL["deepseek_v32"], **changes)[0] for kind in (Indexer, LatentAttention))
+    assert (indexer.attended(9), attention.attended(9), attention.kv_elements(9)) == (9, 5, 9 * 40)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from waferscale.wafer.kernels.tiles import Matrix
 from waferscale.wafer.kernels.views import ABSENT, DTYPES
 
 Argument: TypeAlias = Buffer | tuple[int, ...] | int | float | None
+Call: TypeAlias = tuple[Kernel, int, tuple[Argument, ...]]
+"""A kernel, roughly the vector operations that it takes on a core, and its arguments."""
 
 
 class Units(NamedTuple):

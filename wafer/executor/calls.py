@@ -1,21 +1,17 @@
 """The kernel call that carries out each operation."""
 
 from math import prod
-from typing import TypeAlias
 
 from waferscale.common.errors import InputError
-from waferscale.wafer.executor.assembler import Argument, matrix_of
+from waferscale.wafer.executor.assembler import Argument, Call, matrix_of
+from waferscale.wafer.executor.stateful_calls import stateful_call
 from waferscale.wafer.ir import operations as op
 from waferscale.wafer.ir.memory import Buffer, Tile, cdiv
 from waferscale.wafer.ir.program import Region
 from waferscale.wafer.kernels import attention, elementwise, matmul, routing, selection
 from waferscale.wafer.kernels.attention import Cache, Owners, TokenBlocks, Tokens
-from waferscale.wafer.kernels.compiler import Kernel
 from waferscale.wafer.kernels.matmul import Bias, Blocks
 from waferscale.wafer.kernels.selection import Choice
-
-Call: TypeAlias = tuple[Kernel, int, tuple[Argument, ...]]
-"""A kernel, roughly the vector operations that it takes on a core, and its arguments."""
 
 _IN_PLACE = Blocks(turn=0, sources=1, targets=1, accumulate=False)
 _FUNCTION_COST = 8
@@ -45,7 +41,7 @@ def matmul_call(o: op.Matmul, tokens: Tokens, rows: int, blocks: Blocks) -> Call
     return attention.attend, cost, (rows, tokens, *operands, o.members, o.slots, isinstance(o, op.Values), blocks)
 
 
-def call_of(o: op.Operation, region: Region, tokens: Tokens) -> Call:
+def call_of(o: op.Operation, region: Region, tokens: Tokens, turn: int) -> Call:
     written = o.writes()
     rows, size = written.tokens, written.elements
     match o:
@@ -124,6 +120,8 @@ def call_of(o: op.Operation, region: Region, tokens: Tokens) -> Call:
             return routing.adjust_chosen, size * o.amounts.outputs, (rows, o.route, o.route.width, *amounts)
         case op.Weigh():
             return routing.weigh, 2 * size, (rows, o.route, o.route.width, o.renormalise, float(o.factor))
+    if call := stateful_call(o, region.rows, tokens, turn):
+        return call
     raise InputError(f"the operator that writes {written.name} can be mapped but not executed")
 
 

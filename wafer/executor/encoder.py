@@ -2,19 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import groupby
 from math import gcd
 
 import numpy as np
 
 from waferscale.wafer.executor import patterns
-from waferscale.wafer.executor.assembler import ALONE, Assembler, Units
-from waferscale.wafer.executor.calls import Call, call_of, choice_of, matmul_call
+from waferscale.wafer.executor.assembler import ALONE, Assembler, Call, Units
+from waferscale.wafer.executor.calls import call_of, choice_of, matmul_call
 from waferscale.wafer.executor.counters import Account, BetweenStages, OnLines
 from waferscale.wafer.executor.handwritten import Handwritten
 from waferscale.wafer.executor.patterns import MessageTable
 from waferscale.wafer.executor.sram import HostSram, panels
 from waferscale.wafer.ir.memory import Buffer, Ints, cdiv
 from waferscale.wafer.ir.operations import KVUpdate, Routing, Scores
+from waferscale.wafer.ir.operations.latent import CacheWrite
+from waferscale.wafer.ir.operations.recurrent import Convolve
 from waferscale.wafer.ir.program import Program, Step
 from waferscale.wafer.ir.steps import (
     Compute,
@@ -66,8 +69,12 @@ class Encoded:
         self._regions = sram.regions
         self._placed: dict[tuple[int, MessageTable, range], tuple[int, int]] = {}
         self._handwritten = Handwritten(self.code, self.tallies)
-        for step in program.steps:
-            self._encode(step)
+        for loop, (first, *others) in groupby(program.steps, lambda step: step.loop):
+            start = self.code.barrier() if loop else 0
+            for step in (first, *others):
+                self._encode(step)
+            if loop:
+                self.code.repeat(start, first.times)
 
     def _encode(self, step: Step) -> None:
         self.code.hits, self.code.per_hit = 0, False
@@ -82,9 +89,12 @@ class Encoded:
             if isinstance(operation, KVUpdate | Scores):
                 held = operation.cache.shape[0] * operation.owners.groups
                 self.sequences = min(held, self.sequences or held)
+            elif isinstance(operation, CacheWrite | Convolve):
+                self.sequences = min(operation.batch, self.sequences or operation.batch)
         match step:
             case Compute():
-                self._compute(step.stage, call_of(step.operation, self._regions[step.stage], self._tokens), step)
+                call = call_of(step.operation, self._regions[step.stage], self._tokens, self.code.turn)
+                self._compute(step.stage, call, step)
             case CustomCompute():
                 self.host_steps.append((self.code.barrier(), self._handwritten.call(step)))
             case Permute():

@@ -4,6 +4,7 @@ Every core of a stage has the same buffers at the same addresses; only their con
 `rows` x `columns` of cores. Axis "x" runs along a row, from column to column, and axis "y" along a column.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -177,6 +178,35 @@ class Replicated:
 
     def indices(self, cores: int) -> Ints:
         return np.tile(np.arange(self.size, dtype=np.int64), (cores, 1))
+
+
+@dataclass(frozen=True, slots=True)
+class Reordered:
+    """It shards a tensor as `sharding` would if each head's features were listed in this `order`, where -1 pads.
+
+    The tensor's heads are `stride` apart. With a stride of 0, they all read the same features.
+    """
+
+    sharding: Sharding
+    order: Sequence[int]
+    stride: int
+
+    @property
+    def axis(self) -> Axis:
+        return self.sharding.axis
+
+    @property
+    def size(self) -> Size:
+        return self.sharding.size
+
+    def covered(self, cores: int) -> int:
+        covered = self.sharding.covered(cores)
+        return covered * self.stride // len(self.order) if self.stride else min(covered, len(self.order))
+
+    def indices(self, cores: int) -> Ints:
+        head, place = np.divmod(listed := self.sharding.indices(cores), len(self.order))
+        feature = np.array(self.order)[place]
+        return np.where((listed < 0) | (feature < 0), -1, head * self.stride + feature)
 
 
 @dataclass(frozen=True, slots=True)

@@ -142,7 +142,9 @@ class Step(ABC):
     per_hit: bool = False
     """The step covers one row of its buffer for each hit, instead of every token slot."""
     times: Size = 1
-    """Only approximate operators repeat a step."""
+    """It is repeated so often: in a loop, or as part of a stand-in."""
+    loop: str | None = None
+    """Consecutive steps of one loop run in turn, `times` over."""
     roots_of: Group | None = None
     """Only the roots of these lines, where reductions end, take part: they compute, talk to each other, or send."""
 

@@ -54,6 +54,10 @@ class Operation:
         buffer: Buffer = getattr(self, self.written)
         return buffer
 
+    def also_writes(self) -> tuple[Buffer, ...]:
+        """List the running totals that it starts in a loop's first turn, and updates in the others."""
+        return ()
+
     def work(self, rows: Size) -> tuple[Work, ...]:
         """Give the vector instructions for `rows` token slots, or hits."""
         raise NotImplementedError

@@ -32,7 +32,7 @@ class Compute(Local):
         return self.operation.reads()
 
     def writes(self) -> tuple[Buffer, ...]:
-        return (self.operation.writes(),)
+        return self.operation.writes(), *self.operation.also_writes()
 
     def cost(self, at: Context) -> Cost:
         written = self.operation.writes()

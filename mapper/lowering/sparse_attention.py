@@ -1,0 +1,152 @@
+"""Sparse attention on a rectangle: the indexer's exact top-k, and bringing the selected tokens to the attention.
+
+No message depends on which tokens are selected, so the traffic is known before a run.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from waferscale.mapper.lowering.builder import Builder
+from waferscale.mapper.lowering.results import result
+from waferscale.mapper.lowering.shared_cache import (
+    RopeKeys,
+    across_columns,
+    append,
+    at_once,
+    blocks,
+    part_of,
+    project,
+    to_columns,
+    to_every_row,
+)
+from waferscale.models.ops import Indexer
+from waferscale.models.ops.latent_attention import LATENT_EPS, SELECTED
+from waferscale.wafer.ir.memory import Buffer, Size, Tile, cdiv, least, most
+from waferscale.wafer.ir.operations import ApplyRope, Clear, Moments, Normalise, Reshard
+from waferscale.wafer.ir.operations.latent import BlockScores, OfferPairs, RowPart, SharedCache
+from waferscale.wafer.ir.operations.runs import OfferSlice, RMSNormalise, SumSquares
+from waferscale.wafer.ir.operations.sparse import (
+    CountChosen,
+    FindChosen,
+    IndexScores,
+    KeepEntries,
+    ListChosen,
+    Narrow,
+    OfferEntries,
+    RankChosen,
+)
+from waferscale.wafer.ir.program import Group
+
+_MOST_DIGIT_BITS = 8
+
+
+def lower_indexer(b: Builder, op: Indexer) -> None:
+    with result(b, op) as output:
+        _select(b, op, output)
+
+
+def _select(b: Builder, op: Indexer, output: Buffer) -> None:
+    """Cache the tokens' keys, and leave the list of each one's selected tokens in `output`, on the rows' roots."""
+    keys, rank = RopeKeys.over(b.columns, op.head_dim, op.rope), b.over_columns(range(op.query_rank))
+    frequencies = keys.frequencies(b)
+    cuts = {"k": keys.cut, "head_weights": b.over_columns(range(op.heads)), "q_down": rank}
+    projected, offsets = project(b, cuts, ["q_down"] if op.bias else ())
+    with b.on_roots(b.along("y")):
+        moments = Moments(projected, b.vector("moments", 2, b.along("y"), "fp32"), 1, keys.pairs.size, centred=True)
+        gain, bias = (b.values([(role, keys.cut)]) for role in ("k_gain", "k_gain_bias"))
+        b.compute(moments)
+        b.allreduce(moments.target, keys.run)
+        b.compute(Normalise(moments, gain, bias, projected, op.head_dim, LATENT_EPS, split=1))
+        b.compute(ApplyRope(projected, frequencies, 1, op.rope.scale))
+    b.copy_out(projected, b.along("y"))
+    cache = append(b, "cache", projected, 0, keys.pairs.size, keys.run, b.problem.kv_dtype)
+
+    gain, weights = b.values([("q_gain", rank)]), b.matrix([("q", keys.queries(b, range(op.heads)))], rank)
+    if b.work.span <= op.top_k:  # Every token is selected, and the attention does not read the list.
+        b.compute(Clear(output))
+        return
+    head_weights = _normalise_and_gather(b, op, projected, offsets, gain)
+    by_row = to_every_row(b, part_of(b, projected, offsets["q_down"], rank.size), weights)
+    queries = b.vector("gathered", op.heads * cache.features, b.along("y"))
+    b.compute(OfferPairs(by_row, RowPart(weights.outputs, op.heads, keys.pairs.features), cache, queries))
+    b.reduce(queries, b.along("y"))
+    with b.on_roots(b.along("y")):
+        b.compute(ApplyRope(queries, frequencies, op.heads, op.rope.scale))
+    b.copy_out(queries, b.along("y"))
+    _list_best(b, _score(b, op, queries, head_weights, cache), op.top_k, cache, output)
+
+
+def _normalise_and_gather(b: Builder, op: Indexer, projected: Buffer, offsets: dict[str, Size], gain: Tile) -> Buffer:
+    """Normalise the query latent. Its reduction also gives every core all the heads' weights, which are returned."""
+    shared = b.vector("head_weights", op.heads + 1, b.along("x"), "fp32")
+    sums = SumSquares(projected, across_columns(b, offsets["q_down"], op.query_rank), shared, op.heads)
+    b.compute(OfferSlice(projected, across_columns(b, offsets["head_weights"], op.heads), shared))
+    b.compute(sums)
+    b.allreduce(shared, b.along("x"))
+    b.compute(RMSNormalise(sums, gain, LATENT_EPS))
+    return shared
+
+
+def _score(b: Builder, op: Indexer, queries: Buffer, head_weights: Buffer, cache: SharedCache) -> Buffer:
+    """Each run scores its own slots at the same time as the others. The index is left on every core of each run."""
+    run, slots = Group("x", cache.cores, cache.runs), cdiv(b.work.span, b.rows)
+    block, turns = blocks(b, cdiv(slots, cache.runs), op.heads)
+    scores, index = b.vector("scores", op.heads * block, run), b.vector("index", slots, run, "fp32")
+    with b.loop("score", turns):
+        b.compute(BlockScores(queries, 0, cache._replace(runs=1), scores, op.heads, block))
+        b.reduce(scores, run)
+        with b.on_roots(run):
+            b.compute(IndexScores(scores, head_weights, cache, index, op.heads, block))
+    b.copy_out(index, run)
+    return index
+
+
+def _list_best(b: Builder, index: Buffer, k: int, cache: SharedCache, output: Buffer) -> None:
+    """Select by radix among the rows' roots, rank the chosen by a prefix sum, and list them by rank."""
+    rows, columns = b.along("y"), b.along("x")
+    b.allreduce(index, Group("x", cache.cores * cache.runs), "max")
+    histogram = b.vector(
+        "histogram", 2 ** min(max(at_once(b).bit_length() - 1, 1), _MOST_DIGIT_BITS) + 1, columns, "fp32"
+    )
+    narrow = Narrow(index, histogram, k, (b.work.span - 1).bit_length())
+    before = b.vector("before", b.rows, columns, "fp32")
+    with b.on_roots(columns):
+        with b.loop("select", narrow.digits):
+            b.compute(narrow)
+            b.allreduce(narrow.histogram, rows)
+        b.compute(replace(narrow, finish=True))
+        b.compute(CountChosen(index, before))
+        b.allreduce(before, rows)
+        b.compute(RankChosen(index, before))
+    b.copy_out(index, columns)
+    listed = b.vector("listed", cdiv(k, b.columns), rows, "fp32")
+    b.compute(ListChosen(index, listed))
+    b.allreduce(listed, rows)
+    b.matmul(Reshard(listed, output, "x"), columns, listed.width)
+
+
+def selected_ranks(b: Builder, k: int) -> Buffer:
+    """Give every core the rank in the indexer's list of each of its row's slots, or zero."""
+    ranks = b.vector("ranks", cdiv(b.work.span, b.rows), b.along("x"), "fp32")
+    b.compute(FindChosen(to_columns(b, "listed", b.activation(SELECTED), k), ranks))
+    b.allreduce(ranks, b.along("x"))
+    return ranks
+
+
+def fetch(b: Builder, ranks: Buffer, k: int, caches: Sequence[SharedCache], dtype: str) -> list[SharedCache]:
+    """Spread the selected entries evenly over the rows, however they bunch, by summing down each column."""
+    entry = sum(cache.features for cache in caches)
+    count = least(k, most(2 * at_once(b) // entry, 1))
+    entries = b.vector("entries", count * entry, b.along("y"), dtype)
+    offsets = [count * sum(cache.features for cache in caches[:place]) for place in range(len(caches))]
+    kept = [
+        b.scratch_of(f"fetched_{place}", (b.work.tokens, cdiv(k, b.rows), cache.features), cache.buffer.dtype)
+        for place, cache in enumerate(caches)
+    ]
+    with b.loop("fetch", cdiv(k, count)):
+        for cache, offset in zip(caches, offsets, strict=True):
+            b.compute(OfferEntries(ranks, cache, entries, offset, count))
+        b.allreduce(entries, b.along("y"))
+        for buffer, offset in zip(kept, offsets, strict=True):
+            b.compute(KeepEntries(entries, offset, count, buffer))
+    return [SharedCache(buffer, None, b.columns) for buffer in kept]

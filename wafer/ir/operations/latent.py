@@ -1,0 +1,258 @@
+"""Operations for attention of many heads to one shared cache, as in MLA.
+
+Those with a `block` run in a loop, whose turn i covers a row's slots from i x `block` on.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from waferscale.wafer.ir.memory import Buffer, Size, Tile, cdiv
+from waferscale.wafer.ir.operations.base import EXP, Operation, Work
+
+
+class SharedCache(NamedTuple):
+    """A cache of one vector a token, as (sequences, slots, features), for the sequences in `held`.
+
+    Position p is the (p // rows)-th slot of row p % rows. The features are cut over `cores` columns, and so that a
+    narrow vector does not leave the other columns idle, `runs` such runs take a row's slots in rotation. With `held`
+    None, the first axis is the tokens of the pass.
+    """
+
+    buffer: Buffer
+    held: range | None
+    cores: Size
+    runs: Size = 1
+
+    @property
+    def features(self) -> Size:
+        return self.buffer.width
+
+    def covers(self, tokens: int, slots: int) -> bool:
+        sequences, capacity, _ = self.buffer.shape
+        return bool((tokens if self.held is None else len(self.held)) <= sequences and slots <= capacity * self.runs)
+
+
+class RowPart(NamedTuple):
+    """A row's `size` elements of `heads` vectors of `features` each, which are cut over the rows end to end."""
+
+    size: Size
+    heads: int
+    features: int
+
+
+@dataclass(frozen=True, slots=True)
+class CacheWrite(Operation):
+    """Store each token's vector, from source[t, offset:], in a cache with room for `slots` on each row."""
+
+    source: Buffer
+    offset: Size
+    cache: SharedCache
+    slots: Size
+    batch: int
+    """The stages that share the operator hold so many sequences in all."""
+
+    def writes(self) -> Buffer:
+        return self.cache.buffer
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        return (Work(rows, self.cache.features),)
+
+    def in_bounds(self) -> bool:
+        fits = self.offset + self.cache.features <= self.source.width
+        return bool(fits and self.cache.covers(self.source.tokens, self.slots))
+
+
+@dataclass(frozen=True, slots=True)
+class OfferPairs(Operation):
+    """Clear target[t], and put at its front this row's part of the queries in source[t], laid out like `keys`.
+
+    A column takes, for each head, its RoPE pairs' first halves and then their second. A sum over the rows gathers them.
+    """
+
+    source: Buffer
+    part: RowPart
+    keys: SharedCache
+    target: Buffer
+
+    def reads(self) -> tuple[Buffer, ...]:
+        return (self.source,)
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        return Work(1, rows * self.target.width), Work(rows, self.part.size)
+
+    def in_bounds(self) -> bool:
+        fits = self.part.size <= self.source.width and self.part.heads * self.keys.features <= self.target.width
+        return bool(fits and self.source.tokens == self.target.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Absorb(Operation):
+    """Take queries into the latent space: each head's place at the end of target[t] gains its query @ its weights.
+
+    The row's part of the queries is at the end of source[t], and has a row of `weights` for each element.
+    """
+
+    source: Buffer
+    part: RowPart
+    weights: Tile
+    target: Buffer
+
+    def reads(self) -> tuple[Buffer, ...]:
+        return self.source, *self.weights.buffers, self.target
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        tile = self.weights
+        return (Work(rows * tile.outputs * (1 + (tile.scales is not None)), tile.inputs, tile.values),)
+
+    def in_bounds(self) -> bool:
+        fits = self.part.heads * self.weights.inputs <= self.target.width and self.source.tokens == self.target.tokens
+        return bool(fits and self.part.size == self.weights.outputs <= self.source.width)
+
+
+@dataclass(frozen=True, slots=True)
+class Expand(Operation):
+    """Take values out of the latent space: target[t, i] = weights[i] . source[t, the head of the row's element i]."""
+
+    source: Buffer
+    part: RowPart
+    weights: Tile
+    target: Buffer
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        tile = self.weights
+        return (Work(rows * (tile.inputs + (tile.scales.width if tile.scales else 0)), tile.outputs, tile.values),)
+
+    def in_bounds(self) -> bool:
+        fits = self.source.shape == (self.target.tokens, self.part.heads * self.weights.inputs)
+        return bool(fits and self.part.size == self.weights.outputs == self.target.width)
+
+
+@dataclass(frozen=True, slots=True)
+class BlockScores(Operation):
+    """target[t, head, slot] = or += that head's query, from source[t, offset:], . the slot's vector, if it is here."""
+
+    source: Buffer
+    offset: Size
+    cache: SharedCache
+    target: Buffer
+    heads: int
+    block: Size
+    accumulate: bool = False
+
+    def reads(self) -> tuple[Buffer, ...]:
+        return self.source, self.cache.buffer, *([self.target] if self.accumulate else [])
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        return (Work(rows * cdiv(self.block, self.cache.runs) * self.cache.features, self.heads, self.cache.buffer),)
+
+    def in_bounds(self) -> bool:
+        fits = self.offset + self.heads * self.cache.features <= self.source.width
+        agree = self.target.shape == (self.source.tokens, self.heads * self.block)
+        return bool(fits and agree and self.cache.covers(self.source.tokens, self.block))
+
+
+class Statistics(NamedTuple):
+    """An online softmax's running maximum and sum for each head, and the factor for the values summed so far."""
+
+    peak: Buffer
+    total: Buffer
+    factor: Buffer
+
+
+@dataclass(frozen=True, slots=True)
+class BlockSoftmax(Operation):
+    """One turn of an online softmax (Milakov and Gimelshein): scores become exp(scale x score - the row's maximum).
+
+    A token sees the positions up to its own and below `limit`; with `ranks`, only the slots whose rank is not zero.
+    """
+
+    scores: Buffer
+    statistics: Statistics
+    block: Size
+    scale: float
+    limit: int
+    ranks: Buffer | None = None
+    written = "scores"
+
+    def reads(self) -> tuple[Buffer, ...]:
+        return (self.scores, self.ranks) if self.ranks else (self.scores,)
+
+    def also_writes(self) -> tuple[Buffer, ...]:
+        return self.statistics
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        return Work(EXP + 4, rows * self.scores.width), Work(EXP + 2, rows * self.statistics.peak.width)
+
+    def in_bounds(self) -> bool:
+        tokens, heads = self.statistics.peak.shape
+        alike = all(each.shape == (tokens, heads) for each in self.statistics)
+        return alike and self.scores.shape == (tokens, heads * self.block)
+
+
+@dataclass(frozen=True, slots=True)
+class BlockValues(Operation):
+    """target[t, head] = factor x what the earlier turns left there + the block's vectors, weighted by source."""
+
+    source: Buffer
+    factor: Buffer
+    cache: SharedCache
+    target: Buffer
+    block: Size
+
+    def reads(self) -> tuple[Buffer, ...]:
+        return self.source, self.factor, self.cache.buffer
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        heads, features = self.factor.width, self.cache.features
+        return Work(rows * self.block * features, heads, self.cache.buffer), Work(rows * features, heads)
+
+    def in_bounds(self) -> bool:
+        tokens, heads = self.factor.shape
+        agree = (self.source.shape, self.target.shape) == (
+            (tokens, heads * self.block),
+            (tokens, heads * self.cache.features),
+        )
+        return bool(agree and self.cache.runs == 1 and self.cache.covers(tokens, self.block))
+
+
+@dataclass(frozen=True, slots=True)
+class MergeSoftmax(Operation):
+    """The local parts of merging the rows' softmaxes, which leaves each row the factor for its values.
+
+    - "offer": copy the maximum to `factor`, where the maximum over the rows is then taken.
+    - "weigh": replace the row's maximum by its weight, exp(maximum - factor), and weigh the sum, to be added up.
+    - "divide": factor = weight / sum.
+    """
+
+    part: Literal["offer", "weigh", "divide"]
+    statistics: Statistics
+
+    def reads(self) -> tuple[Buffer, ...]:
+        return self.statistics
+
+    def writes(self) -> Buffer:
+        return self.statistics.total if self.part == "weigh" else self.statistics.factor
+
+    def describe(self) -> str:
+        return f"MergeSoftmax {self.part} into {self.writes().label}"
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        return (Work({"offer": 1, "weigh": EXP + 2, "divide": 2}[self.part], rows * self.writes().width),)
+
+    def in_bounds(self) -> bool:
+        return all(each.shape == self.statistics.peak.shape for each in self.statistics)
+
+
+@dataclass(frozen=True, slots=True)
+class Rescale(Operation):
+    """values[t, head] *= factor[t, head]."""
+
+    values: Buffer
+    factor: Buffer
+    written = "values"
+
+    def work(self, rows: Size) -> tuple[Work, ...]:
+        return (Work(rows * (self.values.width // self.factor.width), self.factor.width),)
+
+    def in_bounds(self) -> bool:
+        return bool(self.values.tokens == self.factor.tokens and self.values.width % self.factor.width == 0)
