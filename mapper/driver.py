@@ -1,9 +1,12 @@
 """The mapper's entry points."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 from waferscale.common.limits import MAX_WAFERS
+from waferscale.mapper.batching import best_batching
 from waferscale.mapper.cost_model import least_cycles, promised_passes
 from waferscale.mapper.diagnose import PICTURED_WAFERS, NoFit, out_of_room, out_of_sram
 from waferscale.mapper.partition import baselines, equal_strips, requests, slicing, strip_packing
@@ -20,6 +23,11 @@ PARTITIONERS: tuple[Partitioner, ...] = equal_strips.propose, strip_packing.prop
 MUCH_FASTER = 1.5
 _FORECAST_ERROR = 1.1
 """A forecast may overstate the best time by this factor."""
+_TOLERANCE = 1.02
+"""A mapping that is within this factor of the forecast for fewer wafers is taken to beat them."""
+_STRIDE = 12
+"""Very many wafers are compared with a twelfth fewer, as one makes too little difference."""
+_SMALL_MESH, _FEW_WAFERS = 64, 8
 
 
 class Mapper:
@@ -60,8 +68,12 @@ class Mapper:
     def forecast(self, wafers: int) -> float:
         """Estimate the objective's value on these wafers without mapping. It is mostly a little low."""
         if self.problem.objective == "request":
-            return requests.forecast_cycles(self._relaxation, wafers)
+            return found[0] if (found := self.forecast_request(wafers)) else math.inf
         return equal_strips.lower_bound(self._candidates, wafers)
+
+    def forecast_request(self, wafers: int) -> tuple[float, float] | None:
+        """Estimate a request's cycles, and those of its prompt among them. None says that the wafers seem too few."""
+        return requests.forecast_cycles(self._relaxation, wafers)
 
     def much_faster(self, wafers: int) -> tuple[int, Mapping] | None:
         """Map onto one or two more wafers, if that improves the objective by `MUCH_FASTER`."""
@@ -109,10 +121,31 @@ class Mapper:
                 best = from_layout(self._candidates, baselines.first_fit(self._candidates))
             elif self.problem.objective == "request":
                 best = requests.best_proposal(self._relaxation, self._candidates, wafers, proposals)
+                best = min([best, *self._rivals(wafers, best)], key=lambda each: each.score)
             else:
                 best = min(proposals(self._candidates), key=lambda each: each.score)
             self._best[wafers] = best
         return self._best[wafers]
+
+    def _rivals(self, wafers: int, best: Proposal) -> Iterator[Proposal]:
+        """Yield the mappings that a request must be no slower than: on fewer wafers, and for narrower objectives.
+
+        On a large mesh the forecasts are close, and rule most of them out. On a small one they are all mapped.
+        """
+        problem = self.problem
+        small = max(problem.hardware.width, problem.hardware.height) <= _SMALL_MESH and wafers <= _FEW_WAFERS
+        # Wafers that this mapping leaves empty make no difference to the search.
+        fewer = min(wafers - max(1, wafers // _STRIDE), best.mapping.wafers)
+        if fewer and (small or _TOLERANCE * self.forecast(fewer) < best.goal) and self.fits(fewer):
+            yield self._propose(fewer)
+        for other in self._narrower if small else ():
+            rival = other._propose(wafers)
+            mapping = Mapping(problem, rival.mapping.stages)
+            yield replace(rival, mapping=mapping, goal=best_batching(mapping).cycles)
+
+    @cached_property
+    def _narrower(self) -> list["Mapper"]:
+        return [Mapper(replace(self.problem, objective=each), self._partitioners) for each in ("latency", "throughput")]
 
 
 mapper_of = lru_cache(maxsize=1)(Mapper)

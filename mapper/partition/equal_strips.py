@@ -6,9 +6,11 @@
 4. A knapsack refines the lengths within each strip.
 """
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from heapq import heappop, heappush
 from operator import itemgetter
 
 import numpy as np
@@ -17,7 +19,7 @@ from waferscale.mapper.partition.candidates import CandidateStages, Floats
 from waferscale.mapper.partition.refine import refine
 from waferscale.mapper.partition.relaxation import Forecast
 from waferscale.mapper.partition.scoring import Proposal, from_layout
-from waferscale.mapper.partition.strips import NEVER, EqualStrips, Layout, Slot, advance
+from waferscale.mapper.partition.strips import NEVER, EqualStrips, Slot, advance
 from waferscale.wafer.ir.cost import link_latency_cycles
 from waferscale.wafer.ir.memory import Ints, cdiv
 
@@ -27,8 +29,10 @@ _FEWEST_STAGES = 1e9
 """This cost for each stage outweighs all else."""
 _SLACKS = (1.0, 1.25)
 """With many users, a stage is held to these multiples of an even part of the best latency."""
-_NEAR_FORECAST, _ABOVE_LEAST = (0.9, 1.0, 1.1, 1.25), (1, 1.1, 1.3, 1.6, 2.2, 3, 5)
+_NEAR_FORECAST, _ABOVE_LEAST = (0.9, 1.0, 1.05, 1.1, 1.17, 1.25), (1, 1.1, 1.3, 1.6, 2.2, 3, 5)
 """For a request's time, a stage's load is held to these multiples of the forecast's, or without one of the least."""
+_GOOD_ENOUGH, _WORTH_PLACING = 1.01, 1.025
+"""A search that could gain less than the first is skipped. Real transfers may reorder layouts within the second."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class _Guide:
     usable_end: Ints
     multipliers: Floats
     relaxed: Floats
+    crossing: float
+    """The flights between wafers come to this much for each core of length."""
 
     def remaining_cost(self, cut: int, position: Ints) -> Floats:
         bounds = self.relaxed[cut] - np.outer(self.usable_end[cut] - position, self.multipliers)
@@ -79,12 +85,13 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
         return []
     problem, search = candidates.problem, _EqualStripSearch(candidates, wafers)
 
-    def proposals(plans: Iterable[_Plan]) -> list[Proposal]:
-        layouts = dict.fromkeys(tuple(search.layout(plan)) for plan in plans)
-        return [from_layout(candidates, list(layout)) for layout in layouts]
+    def proposals(found: Iterable[tuple[_Plan, list[Slot]]]) -> list[Proposal]:
+        layouts = (tuple(refine(candidates, plan.strips.fill(slots), plan.slowest)) for plan, slots in found)
+        return [from_layout(candidates, list(layout)) for layout in dict.fromkeys(layouts)]
 
     def cheapest(slowest: float, *stage_costs: float) -> list[Proposal]:
-        return proposals(plan for cost in stage_costs for plan in search.plans(slowest, cost))
+        plans = (plan for cost in stage_costs for plan in search.plans(slowest, cost)[: search.beams])
+        return proposals((plan, _search(candidates, plan)[1]) for plan in plans)
 
     if problem.region:
         return cheapest(np.inf, _FEWEST_STAGES)
@@ -133,7 +140,10 @@ class _EqualStripSearch:
         self._room = wafers * np.array([strips.wafer_length for strips in self._strips])
         costs, loads = candidates.profiles
         self._costs, self._loads = costs[:, usable], loads[:, usable]
-        self._beams = max(3, 100 // len(candidates.clusters))
+        self.beams = max(3, 100 // len(candidates.clusters))
+        """This many beam searches are worth their time."""
+        flight = link_latency_cycles(candidates.problem.hardware) if candidates.terms and wafers > 1 else 0.0
+        self._crossing = flight * wafers / self._room
 
     def least_bottleneck(self) -> float:
         """Bisect for the least load of the slowest stage at which the model still fits."""
@@ -147,23 +157,36 @@ class _EqualStripSearch:
             low, high = (low, middle) if fits else (middle, high)
         return float(levels[high])
 
-    def for_requests(self, forecast: Forecast) -> list[_Plan]:
-        """Trade the total cost against the largest load, by the bound on a request's time at a few limits on it."""
-        aim, least, ranked = forecast.aim, self.least_bottleneck(), list[tuple[float, _Plan]]()
+    def for_requests(self, forecast: Forecast) -> list[tuple[_Plan, list[Slot]]]:
+        """Trade the total cost against the largest load, by branch and bound over the strips and limits on the load."""
+        least = self.least_bottleneck()
         if forecast.load < np.inf:
             limits = {max(least, factor * forecast.load) for factor in _NEAR_FORECAST}
         else:
-            limits = {least * factor for factor in _ABOVE_LEAST}
-        for slowest in sorted(limits):
-            if ranked and slowest >= min(cycles for cycles, _ in ranked):
+            limits = {least * factor for factor in _ABOVE_LEAST} | {float(self._loads[self._loads < np.inf].max())}
+
+        def cycles(cost: float, slowest: float) -> float:
+            return float(forecast.aim.token_cycles(cost, slowest, forecast.ratio))
+
+        # A limit is a bound by itself, and is only expanded into its plans when its turn comes.
+        order = itertools.count()
+        queue: list[tuple[float, int, float | _Plan]] = [(each, next(order), each) for each in sorted(limits)]
+        found: list[tuple[float, _Plan, list[Slot]]] = []
+        while queue and len(found) < 2 * self.beams:
+            bound, _, item = heappop(queue)
+            if found and bound * _GOOD_ENOUGH >= min(each[0] for each in found):
                 break
-            ranked += [(aim.token_cycles(plan.bound, slowest, forecast.ratio), plan) for plan in self.plans(slowest)]
-        if forecast.load == np.inf:
-            return [*(plan for _, plan in sorted(ranked, key=itemgetter(0))[: self._beams]), *self.plans()[:1]]
-        return [plan for _, plan in sorted(ranked, key=lambda each: (each[0], each[1].bound))[: self._beams]]
+            if isinstance(item, _Plan):
+                cost, slots = _search(self._candidates, item)
+                found.append((cycles(cost, item.slowest), item, slots))
+            else:
+                for plan in self.plans(item):
+                    heappush(queue, (cycles(plan.bound, item), next(order), plan))
+        found.sort(key=itemgetter(0))
+        return [(plan, slots) for time, plan, slots in found[: self.beams] if time <= _WORTH_PLACING * found[0][0]]
 
     def plans(self, slowest: float = np.inf, stage_cost: float = 0.0) -> list[_Plan]:
-        """List the promising choices of strips, with no stage's load over `slowest`, at `stage_cost` a stage."""
+        """Rank the choices of strips, with no stage's load over `slowest`, at `stage_cost` a stage."""
         candidates, room = self._candidates, self._room
         costs = self._costs if slowest == np.inf else np.where(self._loads <= slowest, self._costs, np.inf)
         options = _thin(costs, candidates.sizes, 64 if len(candidates.clusters) <= 16 else 14)
@@ -173,23 +196,20 @@ class _EqualStripSearch:
         both = np.append(self._strip_length, np.full_like(room, 4 * NEVER))
         needed, unbroken = np.hsplit(_length_needed(candidates, np.hstack([least, least]), both), 2)
         latest, end = room - needed, room - needed + unbroken
-        multipliers, relaxed = _relax(candidates, options, room)
+        multipliers, relaxed = _relax(candidates, options, room, self._crossing)
+        relaxed += (self._crossing * (needed - unbroken))[..., None]
         bound = np.where(latest[0] >= 0, (relaxed[0] - multipliers * end[0][:, None]).max(axis=1), np.inf)
         return [
             _Plan(
                 self._strips[at],
                 _Options(options.length[:, at], options.cost[:, at]),
-                _Guide(latest[:, at], end[:, at], multipliers[at], relaxed[:, at]),
+                _Guide(latest[:, at], end[:, at], multipliers[at], relaxed[:, at], self._crossing[at]),
                 slowest,
                 float(bound[at]),
             )
-            for at in np.argsort(bound, kind="stable")[: self._beams]
+            for at in np.argsort(bound, kind="stable")
             if bound[at] < np.inf
         ]
-
-    def layout(self, plan: _Plan) -> Layout:
-        slots = _search(self._candidates, plan.strips, plan.options, plan.guide)
-        return refine(self._candidates, plan.strips.fill(slots), plan.slowest)
 
 
 def _thin(costs: Floats, sizes: Ints, count: int) -> _Options:
@@ -209,7 +229,7 @@ def _thin(costs: Floats, sizes: Ints, count: int) -> _Options:
     return _Options(np.where(np.isfinite(cost), sizes[index], NEVER), cost)
 
 
-def _relax(candidates: CandidateStages, options: _Options, room: Ints) -> tuple[Floats, Floats]:
+def _relax(candidates: CandidateStages, options: _Options, room: Ints, crossing: Floats) -> tuple[Floats, Floats]:
     """Give the multipliers [strips, m], and [cut, strips, m]: each remainder's least cost + multiplier x length."""
 
     def backwards(each: Floats) -> Floats:
@@ -221,14 +241,14 @@ def _relax(candidates: CandidateStages, options: _Options, room: Ints) -> tuple[
     free = backwards(options.cost.min(axis=2))[0]
     multipliers = np.outer(np.where(np.isfinite(free), free, 0) / room, _MULTIPLIERS)
     each = np.stack(
-        [(options.cost + options.length * multiplier[:, None]).min(axis=2) for multiplier in multipliers.T], axis=2
+        [(options.cost + options.length * price[:, None]).min(axis=2) for price in multipliers.T + crossing], axis=2
     )
     return multipliers, backwards(each)
 
 
-def _search(candidates: CandidateStages, room: EqualStrips, options: _Options, guide: _Guide) -> list[Slot]:
-    count = len(candidates.clusters)
-    crossing = link_latency_cycles(candidates.problem.hardware) if candidates.terms else 0.0
+def _search(candidates: CandidateStages, plan: _Plan) -> tuple[float, list[Slot]]:
+    """Run the beam search, and give the cost and the stages."""
+    count, room, options, guide = len(candidates.clusters), plan.strips, plan.options, plan.guide
     width = int(np.clip(1500 // count, 6, 256))
     starts = np.repeat(np.arange(count), [len(ends) for ends in candidates.ends])
     stops, kinds = np.concatenate(candidates.ends), np.concatenate(candidates.kinds)
@@ -250,19 +270,19 @@ def _search(candidates: CandidateStages, room: EqualStrips, options: _Options, g
             continue
         live = live[_frontier(at.ravel()[live], total.ravel()[live])]
         places, costs = at.ravel()[live], total.ravel()[live]
-        promise = costs + crossing * ((places - 1) // room.wafer_length) + guide.remaining_cost(stop, places)
+        promise = costs + guide.crossing * places + guide.remaining_cost(stop, places)
         keep = _diverse(promise, width)
         position[stop, : len(keep)], cost[stop, : len(keep)] = places[keep], costs[keep]
         edge, label, option = np.unravel_index(live[keep], at.shape)
         came_from[stop, : len(keep)] = np.stack([edges[edge], label, option], axis=1)
 
-    final = cost[count] + crossing * ((position[count] - 1) // room.wafer_length)
+    final = cost[count] + guide.crossing * room.wafer_length * cdiv(position[count], room.wafer_length)
     slots, stop, chosen = [], count, int(final.argmin())
     while stop:
         way, earlier, taken = map(int, came_from[stop, chosen])
         slots.append(Slot(int(starts[way]), stop, int(kinds[way]), int(options.length[kinds[way], taken])))
         stop, chosen = int(starts[way]), earlier
-    return slots[::-1]
+    return float(final.min()), slots[::-1]
 
 
 def _frontier(position: Ints, cost: Floats) -> Ints:

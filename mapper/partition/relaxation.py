@@ -15,6 +15,7 @@ from waferscale.mapper.batching import Batching, mean_span
 from waferscale.mapper.cost_model import PassCosts, promised_passes
 from waferscale.mapper.partition.runs import Runs
 from waferscale.mapper.shapes import Grid, Shapes
+from waferscale.wafer.ir.cost import link_latency_cycles
 from waferscale.wafer.ir.memory import Size, cdiv
 
 _MICROBATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
@@ -56,9 +57,17 @@ class Aim:
 
         `ratio` is that of a chunk's cycles to a decode pass's, which tells the part of each that is prefill.
         """
-        chunk = load * ratio / (self.passes + self.prompts * ratio) / self.output
-        fill = cost * ratio / (self.output + ratio)
-        return np.maximum(cost + max(self.chunks - 1, 0) * chunk, load + np.maximum(fill - chunk, 0))
+        chunk, all_stages = self._chunk_cycles(cost, load, ratio)
+        unqueued = cost + max(self.chunks - 1, 0) * chunk / self.output
+        return np.maximum(unqueued, load + np.maximum(all_stages - chunk, 0) / self.output)
+
+    def prompt_cycles(self, cost: float, load: float, ratio: float) -> float:
+        chunk, all_stages = self._chunk_cycles(cost, load, ratio)
+        return float(all_stages + max(self.chunks - 1, 0) * chunk)
+
+    def _chunk_cycles(self, cost: Size, load: Size, ratio: Size) -> tuple[Size, Size]:
+        """Give a chunk's cycles in the slowest stage, and through them all."""
+        return load * ratio / (self.passes + self.prompts * ratio), cost * ratio / (1 + ratio / self.output)
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,7 @@ class Forecast:
     token_cycles: float
     load: float
     ratio: float
+    prompt_cycles: float = np.inf
 
 
 class Relaxation:
@@ -94,6 +104,7 @@ class Relaxation:
             for product in ([forced] if forced else _CHUNKS)
         }
         self._promised = promised_passes(problem, self._shapes)
+        self._routed = any(op.weights_read(1) < 1 for op in problem.spec.ops)
         self._ladder, self._solved = cache(self._price), cache(self._solve)
 
     def forecasts(self, cores: float) -> list[Forecast]:
@@ -106,10 +117,11 @@ class Relaxation:
             return found.token_cycles if (found := tried[at]) else np.inf
 
         def neighbours(size: int, product: str, chunk: int) -> Iterator[tuple[int, str, int]]:
-            yield from ((each, product, chunk) for each in (size - 1, size + 1) if 0 <= each < len(self._microbatches))
-            yield from (
-                (size, product, each) for each in (chunk - 1, chunk + 1) if 0 <= each < len(self._chunks[product])
-            )
+            # Experts that are split over stages make small microbatches a local optimum, so those take a leap too.
+            sizes = (size - 1, size + 1, *([size + 4] if self._routed else []))
+            yield from ((each, product, chunk) for each in sizes if 0 <= each < len(self._microbatches))
+            chunks = (each for each in (chunk - 1, chunk + 1) if 0 <= each < len(self._chunks[product]))
+            yield from ((size, product, each) for each in chunks)
 
         crowd = self.problem.batch / len(self._runs.clusters)
         size = min(int(np.searchsorted(self._microbatches, crowd)), len(self._microbatches) - 1)
@@ -137,8 +149,11 @@ class Relaxation:
         levels, best = np.arange(len(loads)), bounds.argmax(axis=1)
         cycles = np.where(area <= cores, aim.token_cycles(bounds[levels, best], loads, ratios[levels, best]), np.inf)
         at = int(cycles.argmin())
-        load = np.inf if at == len(loads) - 1 else float(loads[at])
-        return Forecast(aim, float(cycles[at]), load, float(ratios[at, best[at]])) if cycles[at] < np.inf else None
+        if cycles[at] == np.inf:
+            return None
+        load, ratio = float(loads[at]), float(ratios[at, best[at]])
+        prompt = aim.prompt_cycles(bounds[at, best[at]], load, ratio)
+        return Forecast(aim, float(cycles[at]), np.inf if at == len(loads) - 1 else load, ratio, prompt)
 
     def _price(self, product: str | None) -> tuple[Grid, Grid]:
         """Give [size, rows, columns, kind]: whether each size of decode pass, or of chunk, fits, and its cycles."""
@@ -161,6 +176,7 @@ class Relaxation:
         decode, prefill = decode[size].take(fitting), chunks[chunk].take(fitting) * (aim.chunks > 0)
         cost, load = decode + prefill / aim.output, aim.passes * decode + aim.prompts * prefill
         cores = self._shapes.cores.take(shape).astype(np.float32)
+        cost += cores * (link_latency_cycles(problem.hardware) / problem.hardware.cores)  # A flight for each wafer.
 
         cheapest, lightest = np.full((2, len(self._kinds)), np.inf, np.float32)
         np.minimum.at(cheapest, kind, cost)

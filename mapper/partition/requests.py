@@ -1,6 +1,6 @@
 """The search for the `request` objective: it chooses the batching, its buffers, the cuts and the shapes together."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -11,10 +11,12 @@ from waferscale.mapper.partition.candidates import CandidateStages, Term
 from waferscale.mapper.partition.relaxation import Forecast, Relaxation
 from waferscale.mapper.partition.scoring import Proposal
 
-FILLS = (0.97, 0.92, 0.85, 0.75)
+_FILLS = (0.97, 0.92, 0.85, 0.75)
 """Strips leave gaps. The relaxation is given the first part of the cores, and then less while mappings fall short."""
-_CLOSE = 1.08
-"""A mapping that is within this factor of the forecast ends the search."""
+_CLOSE, _USUAL_EXCESS = 1.07, 1.03
+"""A mapping within the first of the best forecast ends the search. Few come closer to their own than the second."""
+_FAR = 1.3
+"""Beyond this, the relaxation has misjudged the problem, and the plainest batching is tried too."""
 _LOAD_MARGIN = 1.5
 """Stages with more than this multiple of the forecast's load are not considered."""
 
@@ -26,31 +28,36 @@ def best_proposal(
     propose: Callable[[CandidateStages], Iterable[Proposal]],
 ) -> Proposal:
     """Map for each promising batching, and keep the mapping that serves fastest with its own best batching."""
-    found, hope = [], forecast_cycles(relaxation, wafers)
-    for forecast in _forecasts(relaxation, wafers):
+    problem, found = plain.problem, list[Proposal]()
+
+    def attempt(forecast: Forecast) -> float:
         if proposal := min(propose(_candidates(plain, forecast)), key=lambda each: each.score, default=None):
             found.append(replace(proposal, goal=best_batching(proposal.mapping).cycles))
-            if found[-1].goal <= _CLOSE * hope < np.inf:
+        return min((each.goal / forecast.aim.output for each in found), default=np.inf)
+
+    # With a fixed region the fewest stages come first, and buffers could only add to them.
+    cores, best = 0 if problem.region else wafers * problem.hardware.cores, np.inf
+    untried = {each.aim.batching: each.token_cycles for each in relaxation.forecasts(_FILLS[0] * cores)}
+    hope = min(untried.values(), default=0.0)
+    for fill in _FILLS if untried else ():
+        for forecast in relaxation.forecasts(fill * cores):
+            if _USUAL_EXCESS * untried.get(forecast.aim.batching, hope) < best:
+                untried[forecast.aim.batching] = np.inf
+                best = attempt(forecast)
                 break
+        if best <= _CLOSE * hope:
+            break
+    if best > _FAR * hope:
+        # This needs no more room than every mapping promises, so it fits.
+        attempt(Forecast(relaxation.aim(Batching(min(problem.microbatch, problem.batch), 1)), np.inf, np.inf, 1.0))
     return min(found, key=lambda each: each.score)
 
 
-def forecast_cycles(relaxation: Relaxation, wafers: int) -> float:
-    """Estimate a request's time on these wafers. It is infinite if they seem too few."""
-    found = relaxation.forecasts(FILLS[0] * wafers * relaxation.problem.hardware.cores)
-    return found[0].token_cycles * found[0].aim.output if found else np.inf
-
-
-def _forecasts(relaxation: Relaxation, wafers: int) -> Iterator[Forecast]:
-    """Yield ever more modest batchings. The last needs no more room than a mapping promises anyway, so it fits."""
-    problem, tried = relaxation.problem, set[Batching]()
-    # With a fixed region the fewest stages come first, and buffers could only add to them.
-    for fill in () if problem.region else FILLS:
-        for forecast in relaxation.forecasts(fill * wafers * problem.hardware.cores)[:1]:
-            if forecast.aim.batching not in tried:
-                tried.add(forecast.aim.batching)
-                yield forecast
-    yield Forecast(relaxation.aim(Batching(min(problem.microbatch, problem.batch), 1)), np.inf, np.inf, 1.0)
+def forecast_cycles(relaxation: Relaxation, wafers: int) -> tuple[float, float] | None:
+    """Give the cycles of a request and of its prompt with the best batching, if any seems to fit."""
+    for best in relaxation.forecasts(_FILLS[0] * wafers * relaxation.problem.hardware.cores):
+        return best.token_cycles * best.aim.output, best.prompt_cycles
+    return None
 
 
 def _candidates(plain: CandidateStages, forecast: Forecast) -> CandidateStages:
