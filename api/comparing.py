@@ -7,10 +7,12 @@ from waferscale.api.deployments import hardware_list, kind_of, options_by_hardwa
 from waferscale.api.options import Options, arguments, file_name
 from waferscale.api.records import Viewable
 from waferscale.api.setup import ModelArgument
+from waferscale.common.errors import Interrupted
 from waferscale.common.progress import Progress, quietly
 from waferscale.common.units import parse_number
 from waferscale.planner.deployment import GPU, WAFER, routing_notes
-from waferscale.planner.frontier import Curve, pareto_curve
+from waferscale.planner.frontier import BreakEven, Curve, break_even, pareto_curve
+from waferscale.planner.survey import INTERRUPTED
 
 _DEFAULT_HARDWARE = {WAFER: "wse3", GPU: "h100"}
 _DEFAULT_SPEEDUP = 2.5
@@ -30,6 +32,7 @@ class Comparison(Viewable):
     context: int
     curves: tuple[Curve, ...]
     """The wafers' curves come first."""
+    break_even: tuple[BreakEven, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     command: tuple[str, ...]
@@ -47,6 +50,7 @@ def compare(
 
     `hw` is a list such as `"wse3,h100,b200"`; one with no wafer gets wse3, and one with no GPU h100. `wafers` and
     `devices` fix the number of wafers and of GPUs. Each premium is for `speedup` times the speed at `batch` users.
+    A `KeyboardInterrupt` during the search carries the best so far as its `result`.
     """
     given = Options("compare", options)
     counts = {WAFER: given.pop("wafers", None), GPU: given.pop("devices", None)}
@@ -60,24 +64,40 @@ def compare(
         )
     # Two models may have different default lengths, and must be given the same work.
     workload = min((deployment.workload for deployment in deployments), key=lambda each: each.context)
-    curves = tuple(
-        pareto_curve(replace(deployment, workload=workload), ratio, on_progress) for deployment in deployments
+    found: dict[int, Curve] = {}
+    interrupted = False
+    for index, deployment in reversed(list(enumerate(deployments))):  # The GPUs, which come last, are the quicker.
+        try:
+            found[index] = pareto_curve(replace(deployment, workload=workload), ratio, on_progress)
+        except Interrupted as stop:
+            found[index], interrupted = stop.result, True
+            break
+    curves = tuple(found[index] for index in sorted(found))
+    prices = (
+        break_even(deployments[index], on_wafers, on_gpus)
+        for index, on_wafers in sorted(found.items())
+        for on_gpus in curves
+        if (on_wafers.kind, on_gpus.kind) == (WAFER, GPU)
     )
     notes = [*(note for deployment in deployments for note in deployment.spec.notes), _STAND_INS]
-    notes += (note for deployment in deployments for note in routing_notes(deployment.spec))
+    notes += (note for each in deployments if each.kind == WAFER for note in routing_notes(each.spec))
     if len({curve.model for curve in curves}) > 1:
         notes.append(_TWO_MODELS)
     words = [file_name(each) for each in (model, wafer_model) if each is not None]
     typed = arguments({**given, "wafers": counts[WAFER], "devices": counts[GPU], "speedup": speedup})
-    return Comparison(
+    result = Comparison(
         prompt_len=workload.prompt_len,
         output_len=workload.output_len,
         context=workload.context,
         curves=curves,
+        break_even=tuple(filter(None, prices)),
         notes=tuple(dict.fromkeys(notes)),
         warnings=tuple(dict.fromkeys(warning for deployment in deployments for warning in deployment.warnings)),
         command=("waferscale", "compare", *words, *typed),
     )
+    if interrupted:
+        raise Interrupted(replace(result, notes=(INTERRUPTED, *result.notes)))
+    return result
 
 
 def _hardware(hw: Any) -> list[str]:

@@ -10,13 +10,14 @@ from waferscale.api.options import Options, serving
 from waferscale.api.plan_failure import does_not_fit
 from waferscale.api.plans import Plan, describe
 from waferscale.api.setup import ModelArgument
-from waferscale.common.errors import InputError
+from waferscale.common.errors import InputError, Interrupted
 from waferscale.common.limits import MAX_CONTEXT, MAX_DEVICES
 from waferscale.common.progress import Progress, quietly
 from waferscale.common.units import parse_count, parse_number
-from waferscale.planner.deployment import Deployment, Target, rank_by_cost
+from waferscale.planner.deployment import WAFER, Deployment, Target, point, rank_by_cost, surveyed
 from waferscale.planner.platform import Shortage
-from waferscale.planner.search import Replicas, per_replica
+from waferscale.planner.search import Replicas, per_replica, search_cheapest
+from waferscale.planner.survey import INTERRUPTED
 
 _FOR_SALE = "wse3,a100,h100,h200,b200,b300"
 
@@ -64,14 +65,30 @@ def plan(
 
 
 def _cheapest(deployments: Sequence[Deployment], tokens_per_s: float, progress: Progress) -> Plan:
-    found = rank_by_cost(deployments, tokens_per_s, progress)
+    surveys, interrupted = [(each, surveyed(each, progress)) for each in deployments], False
+    try:
+        for _, survey in sorted(surveys, key=lambda pair: pair[0].kind == WAFER):  # GPUs are the quicker to search.
+            search_cheapest(survey, tokens_per_s)
+    except KeyboardInterrupt:
+        if not any(survey.estimates for _, survey in surveys):
+            raise
+        interrupted = True
+    found = rank_by_cost(surveys, tokens_per_s)
     if not found:
-        _serve(deployments[0], deployments[0].workload.users, tokens_per_s)
+        fleet = _serve(deployments[0], deployments[0].workload.users, tokens_per_s)
+        found = [(deployments[0], fleet, point(deployments[0], fleet, deployments[0].workload.users))]
     deployment, replicas, best = found[0]
     target = Target(tokens_per_s, best.tokens_per_s >= tokens_per_s, tuple(entry[2] for entry in found))
     result = _plan(deployment, replicas, target)
-    absent = [each.hardware for each in deployments if all(each is not entry[0] for entry in found)]
-    return replace(result, notes=(*result.notes, *(f"The model does not fit {name}." for name in absent)))
+    notes = [
+        f"Searched on {each.hardware}: {survey.summary(each.device_noun)}."
+        if survey.estimates or interrupted or each is deployment
+        else f"The model does not fit {each.hardware}."
+        for each, survey in surveys
+    ]
+    if interrupted:
+        raise Interrupted(replace(result, notes=(INTERRUPTED, *result.notes, *notes)))
+    return replace(result, notes=(*result.notes, *notes))
 
 
 def _serve(deployment: Deployment, copies: int, min_speed: float | None = None) -> Replicas:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from waferscale.commands import options
-from waferscale.commands.output import Status, show, warn
+from waferscale.commands.output import Status, best_so_far, show, warn
 from waferscale.common.files import check_writable
 
 _EXAMPLES = """\b
@@ -32,7 +32,7 @@ def command(model: str, wafer_model: str | None, html: str | None, as_json: bool
 
     if html is not None:
         check_writable(html)
-    with Status() as status:
+    with best_so_far(as_json), Status() as status:
         result = compare(model, wafer_model, on_progress=status, **given)
     warn(result.warnings)
     if html is not None:

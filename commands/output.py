@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from waferscale.common.errors import Interrupted
 from waferscale.common.format import plain_text
 
 if TYPE_CHECKING:
@@ -31,6 +33,16 @@ def print_view(view: RenderableType) -> None:
         console().print(view)
     else:
         click.echo(as_text(view))
+
+
+@contextmanager
+def best_so_far(as_json: bool) -> Iterator[None]:
+    """Show what a search had found when it was interrupted."""
+    try:
+        yield
+    except Interrupted as stop:
+        show(stop.result, as_json)
+        raise
 
 
 def show(result: Viewable, as_json: bool, **how: Any) -> None:

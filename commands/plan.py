@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from waferscale.commands import options
-from waferscale.commands.output import Status, show, warn
+from waferscale.commands.output import Status, best_so_far, show, warn
 from waferscale.common.errors import InputError
 from waferscale.common.files import check_writable
 
@@ -35,7 +35,7 @@ def command(model: str | None, largest: bool, explain: bool, html: str | None, a
     With --request-rate or --requests, serving is simulated, for percentiles of its latency. --batch then limits the
     requests that each replica admits.
 
-    On wafers the figures come from the mapper, with whichever --objective serves each user faster unless one is given.
+    On wafers the figures come from the mapper, which minimises a request's time unless --objective is given.
     """
     from waferscale.api.plan_failure import PlanFailure
     from waferscale.api.planning import plan
@@ -50,7 +50,7 @@ def command(model: str | None, largest: bool, explain: bool, html: str | None, a
         raise InputError("Name a MODEL, or ask which fit with --largest.")
     result: Plan | PlanFailure
     try:
-        with Status() as status:
+        with best_so_far(as_json), Status() as status:
             result = plan(model, on_progress=status, **given)
     except DoesNotFit as error:
         result = error.result

@@ -29,6 +29,10 @@ class Pricing:
             return self.rent_usd_per_hour
         return self.price_usd / (self.years * _HOURS_A_YEAR) + (self.power_w or 0) / 1000 * self.usd_per_kwh
 
+    def price_at(self, usd_per_hour: float) -> float:
+        """Give the purchase price at which a device costs this much an hour, electricity included."""
+        return (usd_per_hour - (self.power_w or 0) / 1000 * self.usd_per_kwh) * self.years * _HOURS_A_YEAR
+
 
 @dataclass(frozen=True)
 class Bill:

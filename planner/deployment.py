@@ -1,5 +1,6 @@
 """A deployment, which is a model and a workload on one kind of hardware, and the figures that it gives."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,8 @@ from waferscale.planner.explain import Formula, formula
 from waferscale.planner.gpu import Gpu
 from waferscale.planner.platform import Platform, Workload
 from waferscale.planner.pricing import Assumption
-from waferscale.planner.search import Replicas, cheapest
+from waferscale.planner.search import Replicas, cheapest_found
+from waferscale.planner.survey import Survey
 from waferscale.wafer.hardware.spec import Hardware
 
 if TYPE_CHECKING:
@@ -49,6 +51,10 @@ class Deployment:
     warnings: tuple[str, ...]
     problem: "MappingProblem | None"
     """The mapping problem, on a wafer."""
+
+    @property
+    def device_noun(self) -> str:
+        return "wafer" if self.kind == WAFER else "GPU"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +112,7 @@ def routing_notes(spec: ModelSpec) -> list[str]:
     """State what a modelled figure assumes of an MoE model's routers."""
     if not any(isinstance(op, Experts) for op in spec.ops):
         return []
-    return ["MoE routing is assumed to be balanced: every expert is equally likely. Skewed routing is not modelled."]
+    return ["On wafers, MoE routing is assumed to be balanced: every expert is equally likely."]
 
 
 def point(deployment: Deployment, replicas: Replicas, users: int | None = None) -> Point:
@@ -152,18 +158,25 @@ def total_and_bill(deployment: Deployment, replicas: Replicas, users: int) -> tu
     return total, bill(deployment.pricing, replicas.devices, value)
 
 
+def surveyed(deployment: Deployment, progress: Progress) -> Survey:
+    """Start a survey. A search cannot know its length, so its progress only ever nears the end."""
+    steps = itertools.count()
+
+    def tell() -> None:
+        progress(f"Searching {deployment.hardware}", 1 - 0.98 ** next(steps))
+
+    return Survey(deployment.platform, deployment.workload, deployment.devices, tell)
+
+
 def rank_by_cost(
-    deployments: Sequence[Deployment], tokens_per_s: float, progress: Progress
+    surveys: Sequence[tuple[Deployment, Survey]], tokens_per_s: float
 ) -> list[tuple[Deployment, Replicas, Point]]:
-    """Find the cheapest way for each deployment to give every user this speed, and sort them with the best first."""
-    found = []
-    for deployment in deployments:
-
-        def tell(done: float, name: str = deployment.hardware) -> None:
-            progress(f"Searching {name}", done)
-
-        if replicas := cheapest(deployment.platform, deployment.workload, tokens_per_s, deployment.devices, tell):
-            found.append((deployment, replicas, point(deployment, replicas, deployment.workload.users)))
+    """List the cheapest way found for each deployment to give every user this speed, with the best first."""
+    found = [
+        (deployment, replicas, point(deployment, replicas, deployment.workload.users))
+        for deployment, survey in surveys
+        if (replicas := cheapest_found(survey, tokens_per_s))
+    ]
 
     def rank(each: Point) -> tuple[bool, bool, float]:
         if each.tokens_per_s < tokens_per_s:

@@ -15,7 +15,7 @@ from waferscale.models.sizes import active_params, params, weight_bytes
 from waferscale.models.synthetic import synthetic_name
 from waferscale.planner.deployment import Deployment
 from waferscale.planner.platform import ServingEstimate
-from waferscale.planner.search import sizes
+from waferscale.planner.survey import sizes
 
 MOE_SPARSITY = 20
 """A token uses one in this many of a synthetic MoE's parameters. DeepSeek-V3 has 18 and gpt-oss-120b 20."""

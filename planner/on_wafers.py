@@ -32,7 +32,7 @@ class OnWafers:
     def _mapper(self) -> Callable[[Workload], Mapper]:
         """Questions about one workload on several counts of wafers share a mapper."""
 
-        @lru_cache(maxsize=12)
+        @lru_cache(maxsize=16)
         def mapper(load: Workload) -> Mapper:
             lengths = Lengths(load.prompt_len, load.output_len, load.prefix_len)
             return Mapper(replace(self.template, context=load.context, batch=load.users, lengths=lengths))
@@ -52,6 +52,21 @@ class OnWafers:
         except NoFit as error:
             raise Shortage(**vars(error.failure)) from None
         return self._estimate(mapper.map(wafers), workload, wafers)
+
+    @property
+    def can_forecast(self) -> bool:
+        return (
+            self.template.objective == "request" and self.template.strategy == "optimiser" and not self.template.region
+        )
+
+    def least(self, workload: Workload) -> int:
+        return self._mapper(workload).problem.least_wafers
+
+    def forecast(self, workload: Workload, devices: int) -> Speed | None:
+        if devices < self.least(workload) or not (found := self._mapper(workload).forecast_request(devices)):
+            return None
+        request_s, prompt_s = (cycles / self.template.hardware.clock_hz for cycles in found)
+        return Speed(workload.users, workload.output_len, (request_s - prompt_s) / workload.output_len, prompt_s, 0.0)
 
     def capacity(self, workload: Workload, devices: int, most_context: int) -> Capacity:
         problem = replace(self._mapper(workload).problem, wafers=devices)

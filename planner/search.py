@@ -1,12 +1,16 @@
 """Questions over many deployments of one platform. One kind of device has one price, so cost is counted in devices."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import partial
+from itertools import chain
 
 from waferscale.common.bisection import largest
-from waferscale.planner.platform import Platform, ServingEstimate, Workload
+from waferscale.planner.platform import ServingEstimate, Workload
+from waferscale.planner.survey import Survey
+
+_FORECAST_ERROR = 1.02
+"""A deployment is mapped if its forecast misses the speed by less than this."""
 
 
 @dataclass(frozen=True)
@@ -25,90 +29,91 @@ def per_replica(workload: Workload, replicas: int) -> Workload:
     return replace(workload, users=-(-workload.users // replicas))
 
 
-def sizes(platform: Platform, workload: Workload, devices: int | None) -> Sequence[int]:
-    """List the counts of devices to try for one replica, or none if even one user cannot be held."""
-    alone = replace(workload, users=1)
-    if devices:
-        return [devices] if platform.fits(alone, devices) else []
-    fewest = platform.fewest(alone)
-    return platform.sizes(fewest) if fewest else []
+def cheapest_found(survey: Survey, tokens_per_s: float) -> Replicas | None:
+    """Among the deployments served so far, give the fewest devices with this speed for every user, or the fastest."""
+    fleets = [Replicas(each, -(-survey.workload.users // each.workload.users)) for each in survey.estimates]
+    if enough := [each for each in fleets if each.estimate.speed.tokens_per_s >= tokens_per_s]:
+        return min(enough, key=lambda each: (each.devices, -each.estimate.speed.tokens_per_s))
+    return max(fleets, key=lambda each: each.estimate.speed.tokens_per_s, default=None)
 
 
-def cheapest(
-    platform: Platform, workload: Workload, tokens_per_s: float, devices: int | None, progress: Callable[[float], None]
-) -> Replicas | None:
-    """Find the fewest devices that give every user this speed, or else the fastest. Returns None if nothing fits.
+def search_cheapest(survey: Survey, tokens_per_s: float) -> None:
+    """Branch and bound over the replicas and their devices, until `cheapest_found` cannot be improved.
 
-    A copy is taken never to get slower with fewer users.
+    A replica is taken never to get slower with fewer users, so the devices that some users need bound those of more.
     """
-    counts = list(sizes(platform, workload, devices))
-    if not counts:
-        return None
-    serve = _server(platform, workload)
+    total = survey.workload.users
+    loads = sorted({-(-total // count) for count in range(1, total + 1)})
+    needs: dict[int, float] = {}
+    counts: dict[int, Iterator[int]] = {}
 
-    def enough(count: int, replicas: int) -> Replicas | None:
-        estimate = serve(count, per_replica(workload, replicas).users)
-        return Replicas(estimate, replicas) if estimate and estimate.speed.tokens_per_s >= tokens_per_s else None
+    def advance(users: int) -> None:
+        """Move on to the next count of devices that may be enough for a replica of these users."""
+        if users not in counts:
+            hopeful = (each for each in survey.outlooks(users) if _FORECAST_ERROR * each.tokens_per_s >= tokens_per_s)
+            counts[users] = chain(survey.tight(users), (each.devices for each in hopeful))
+        needs[users] = next(counts[users], float("inf"))
 
-    # One copy for everyone often wins, and then leaves little else to try.
-    whole = devices or platform.fewest(workload)
-    best = enough(whole, 1) if whole else None
-    for done, count in enumerate(counts):
-        progress(done / len(counts))
-        high = min(workload.users, (best.devices - 1) // count) if best else workload.users
-        if not high or not (found := enough(count, high)):
-            continue
-        low = 0
-        while found.count - low > 1:
-            middle = max(low + 1, math.isqrt(max(low, 1) * found.count))
-            low, found = (low, fewer) if (fewer := enough(count, middle)) else (middle, found)
-        best = found if best is None or found.devices < best.devices else best
-    if best:
-        return best
-    alone = [estimate for count in counts if (estimate := serve(count, 1))]
-    return Replicas(max(alone, key=lambda estimate: estimate.speed.tokens_per_s), workload.users) if alone else None
+    def best_devices() -> float:
+        found = cheapest_found(survey, tokens_per_s)
+        return found.devices if found and found.estimate.speed.tokens_per_s >= tokens_per_s else float("inf")
+
+    def improve(open_loads: list[int]) -> None:
+        while True:
+            bounds, least, best = {}, 1.0, best_devices()
+            for users in sorted({*open_loads, *needs}):
+                least = max(least, needs.get(users, 1))
+                if users in open_loads and (bound := least * -(-total // users)) < best:
+                    bounds[users] = bound, least
+            if not bounds:
+                return
+            users = min(bounds, key=bounds.__getitem__)
+            if users not in needs:
+                unknown = [each for each in bounds if each not in needs]
+                advance(unknown[len(unknown) // 2])
+            elif needs[users] < bounds[users][1]:
+                advance(users)
+            elif (found := survey.serve(users, int(needs[users]))) and found.speed.tokens_per_s >= tokens_per_s:
+                open_loads.remove(users)
+            else:
+                advance(users)
+
+    # Doubling the users first gives bounds everywhere, and an answer to show if the search is interrupted.
+    doubled: list[int] = []
+    for users in loads:
+        if not doubled or users >= 2 * doubled[-1] or users == total:
+            doubled.append(users)
+            advance(users)
+            if needs[users] == float("inf"):
+                break
+    improve(doubled)
+    improve(loads)
+    if best_devices() == float("inf") and (alone := list(survey.outlooks(1))):
+        survey.serve(1, max(alone, key=lambda each: each.tokens_per_s).devices)
 
 
-def cheapest_tokens(
-    platform: Platform, workload: Workload, counts: Iterable[int], tokens_per_s: float
-) -> ServingEstimate | None:
+def cheapest_tokens(survey: Survey, counts: Iterable[int], tokens_per_s: float) -> ServingEstimate | None:
     """Find the cheapest tokens at this speed or more, with any number of users. Returns None if it is out of reach."""
-    serve, found = _server(platform, workload), []
-    for count in counts:
 
-        def fast(users: int, count: int = count) -> bool:
-            estimate = serve(count, users)
-            return estimate is not None and estimate.speed.tokens_per_s >= tokens_per_s
+    def fast(count: int, users: int) -> bool:
+        estimate = survey.serve(users, count)
+        return estimate is not None and estimate.speed.tokens_per_s >= tokens_per_s
 
-        if fast(1):
-            most = platform.capacity(replace(workload, users=1), count, workload.context).most_users
-            found.append(serve(count, largest(fast, 1, most + 1)))
+    found = (
+        survey.serve(largest(partial(fast, count), 1, _most_users(survey, count) + 1), count)
+        for count in counts
+        if fast(count, 1)
+    )
     return max(filter(None, found), key=lambda estimate: estimate.tokens_per_device_s, default=None)
 
 
-def doubling_users(platform: Platform, workload: Workload, counts: Iterable[int]) -> list[ServingEstimate]:
+def serve_doubling_users(survey: Survey, counts: Sequence[int]) -> None:
     """Serve 1, 2, 4, ... users, and the most that fit, on each count of devices."""
-    estimates = []
     for count in counts:
-        most = platform.capacity(replace(workload, users=1), count, workload.context).most_users
-        for users in sorted({min(2**power, most) for power in range(most.bit_length() + 1)}):
-            estimates.append(platform.serve(replace(workload, users=users), count))
-    return estimates
+        most = _most_users(survey, count)
+        for power in range(most.bit_length() + 1):
+            survey.serve(min(2**power, most), count)
 
 
-def frontier(estimates: Iterable[ServingEstimate]) -> list[ServingEstimate]:
-    """Return the Pareto frontier of speed for each user and cost of a token, fastest first."""
-    kept: list[ServingEstimate] = []
-    for estimate in sorted(estimates, key=lambda each: (each.speed.token_s, -each.tokens_per_device_s)):
-        if not kept or estimate.tokens_per_device_s > kept[-1].tokens_per_device_s:
-            kept.append(estimate)
-    return kept
-
-
-def _server(platform: Platform, workload: Workload) -> Callable[[int, int], ServingEstimate | None]:
-    @cache
-    def serve(devices: int, users: int) -> ServingEstimate | None:
-        load = replace(workload, users=users)
-        return platform.serve(load, devices) if platform.fits(load, devices) else None
-
-    return serve
+def _most_users(survey: Survey, devices: int) -> int:
+    return survey.platform.capacity(replace(survey.workload, users=1), devices, survey.workload.context).most_users

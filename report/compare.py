@@ -9,7 +9,7 @@ from rich.text import Text
 from waferscale.api.comparing import Comparison
 from waferscale.common.format import counted, plain_text
 from waferscale.planner.deployment import Point
-from waferscale.planner.frontier import Curve, Premium
+from waferscale.planner.frontier import BreakEven, Curve, Premium
 from waferscale.report.figures import PointTable, assumed, devices, dollars
 from waferscale.report.plot import Series, log_plot
 from waferscale.report.text import BLANK, line, notes, number, rows
@@ -38,6 +38,8 @@ def _parts(result: Comparison) -> Iterator[RenderableType]:
     if points := [point for curve in result.curves for point in _thinned(curve.points)]:
         yield from (BLANK, PointTable(points))
     yield from (BLANK, rows(row for curve in result.curves for row in findings(curve)))
+    if result.break_even:
+        yield from (BLANK, *(line(_break_even(each)) for each in result.break_even))
     yield from (BLANK, Text("Assumed for each device; `plan` gives the sources and the options", style="bold"))
     yield rows((curve.hardware, ", ".join(map(assumed, curve.assumptions))) for curve in result.curves)
 
@@ -56,13 +58,24 @@ def _thinned(points: Sequence[Point]) -> list[Point]:
 def findings(curve: Curve) -> Iterator[tuple[str, str]]:
     """Sum a curve up in sentences, each with the title of its row. The page shows the same ones."""
     if not curve.points:
-        yield curve.hardware, f"{curve.model} does not fit. {curve.failure}"
+        yield (
+            curve.hardware,
+            f"{curve.model} does not fit. {curve.failure}" if curve.failure else "Nothing was found yet.",
+        )
         return
     yield curve.hardware, f"Fastest: {_speed_and_cost(curve.points[0])}. Cheapest: {_speed_and_cost(curve.points[-1])}."
     if curve.premium:
         yield "", _premium(curve.premium)
     elif curve.kind == "gpu":
         yield "", "These GPUs do not hold the --batch that a speed-up would start from."
+    yield "", f"Searched {curve.searched}."
+
+
+def _break_even(each: BreakEven) -> str:
+    if each.price_usd is None:
+        return f"The cheapest token on {each.wafer} costs more than on {each.gpu} in electricity alone."
+    price = f"${each.price_usd:,.0f}"
+    return f"The cheapest tokens on {each.wafer} and on {each.gpu} break even at a wafer price of {price}."
 
 
 def _speed_and_cost(point: Point) -> str:

@@ -33,7 +33,7 @@ ROWS = (
     _compared("hw", "NAME|FILE", "Repeatable, or a list. Default: wse3 and h100.", multiple=True),
     _mapped("wafers", "N|auto", "Wafers available; auto is the fewest that fit.", _WAFERS, 1),
     _planned("devices", "N|auto", "Devices in one replica. Default: the fewest that fit.", _DEVICES, alias="wafers"),
-    _compared("wafers", "N", "Fix the number of wafers. Default: the fewest for each batch."),
+    _compared("wafers", "N", "Fix the number of wafers. Default: many are tried."),
     _compared("devices", "N", "Fix the number of GPUs. Default: several are tried."),
     _gpu(
         "tensor_parallel", "N", "GPUs over which attention and dense layers are sharded. Default: the best.", _DEVICES

@@ -8,6 +8,7 @@ a stage's load at once. One solution therefore answers for every count of wafers
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,8 +31,9 @@ _LEVELS = 1.12 ** np.arange(44)
 """Limits on a stage's load, in units of the least. The last stands for no limit."""
 _BETWEEN = 4
 """The results are interpolated to this many points between two levels."""
-_UNITS, _LOW_BITS, _NEVER = 2**21, 31, 2**61
-"""A path's value is counted in integers, of which the least has about this many. Its low bits carry its prefill."""
+_PROBED, _NUDGE = np.array([2, 5]), 0.02
+"""At these multipliers, prefill is found by a finite difference: it is made to weigh this part of the cost more."""
+_NEAREST_PROBE = abs(np.arange(len(_MULTIPLIERS))[:, None] - _PROBED).argmin(axis=1)
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,19 @@ class Forecast:
     load: float
     ratio: float
     prompt_cycles: float = np.inf
+
+
+class _Solution(NamedTuple):
+    """The last axis of each array is the limit on a stage's load."""
+
+    aim: Aim
+    loads: Grid
+    area: Grid
+    multipliers: Grid
+    values: Grid
+    """For each multiplier, this is the least of cost + multiplier x area."""
+    ratios: Grid
+    """For each probed multiplier, this is the ratio of a chunk's cycles to a decode pass's."""
 
 
 class Relaxation:
@@ -142,17 +157,15 @@ class Relaxation:
         )
 
     def _forecast(self, size: int, product: str, chunk: int, cores: float) -> Forecast | None:
-        if not (solved := self._solved(size, product, chunk)):
+        if not (solved := self._solved(size, product, chunk)) or solved.area[-1] > cores:
             return None
-        aim, loads, area, multipliers, values, ratios = solved
-        bounds = values - multipliers * cores
-        levels, best = np.arange(len(loads)), bounds.argmax(axis=1)
-        cycles = np.where(area <= cores, aim.token_cycles(bounds[levels, best], loads, ratios[levels, best]), np.inf)
-        at = int(cycles.argmin())
-        if cycles[at] == np.inf:
-            return None
-        load, ratio = float(loads[at]), float(ratios[at, best[at]])
-        prompt = aim.prompt_cycles(bounds[at, best[at]], load, ratio)
+        aim, loads, first = solved.aim, solved.loads, int((solved.area > cores).sum())
+        bounds = solved.values - solved.multipliers[:, None] * cores
+        costs, ratios = bounds.max(axis=0), solved.ratios[_NEAREST_PROBE[bounds.argmax(axis=0)], np.arange(len(loads))]
+        cycles = aim.token_cycles(costs, loads, ratios)
+        at = first + int(cycles[first:].argmin())
+        load, ratio = float(loads[at]), float(ratios[at])
+        prompt = aim.prompt_cycles(costs[at], load, ratio)
         return Forecast(aim, float(cycles[at]), np.inf if at == len(loads) - 1 else load, ratio, prompt)
 
     def _price(self, product: str | None) -> tuple[Grid, Grid]:
@@ -165,8 +178,7 @@ class Relaxation:
             typical, self._kinds
         )
 
-    def _solve(self, size: int, product: str, chunk: int) -> tuple[Aim, Grid, Grid, Grid, Grid, Grid] | None:
-        """For each limit on the load: the least area, and for each multiplier the least value and its prefill ratio."""
+    def _solve(self, size: int, product: str, chunk: int) -> _Solution | None:
         problem, (decode_fits, decode), (chunk_fits, chunks) = self.problem, *map(self._ladder, (None, product))
         aim = self.aim(Batching(min(_MICROBATCHES[size], problem.batch), self._chunks[product][chunk], product))
         fitting = np.flatnonzero(decode_fits[size] & chunk_fits[chunk])
@@ -188,28 +200,28 @@ class Relaxation:
         least_area = problem.needed_bytes / problem.hardware.usable_bytes
         level = np.clip(np.ceil(np.log(load / least_load) / np.log(_LEVELS[1])), 0, len(_LEVELS) - 1).astype(np.int64)
 
-        # The last column is the area alone.
-        cost, prefill = (each * np.float32(_UNITS / least_cost) for each in (cost, prefill / aim.output))
-        cores *= _UNITS / least_area
-        best = np.full((len(_MULTIPLIERS) + 1, len(self._kinds) * len(_LEVELS)), _NEVER)
-        places, low = kind * len(_LEVELS) + level, np.minimum(prefill, 2**29).astype(np.int64)
-        for row, value in zip(best, (*(cost + np.float32(each) * cores for each in _MULTIPLIERS), cores), strict=True):
-            np.minimum.at(row, places, np.minimum(value, 2**29).astype(np.int64) << _LOW_BITS | low)
+        multipliers = (_MULTIPLIERS * least_cost / least_area).astype(np.float32)
+        nudge = _NUDGE * float(cost.sum() / max(prefill.sum(), 1))
+        measures = [cores, *(cost + each * cores for each in multipliers)]
+        measures += [measures[1 + each] + np.float32(nudge) * prefill for each in _PROBED]
+        best = np.full((len(measures), len(self._kinds) * len(_LEVELS)), np.inf, np.float32)
+        places = kind * len(_LEVELS) + level
+        for row, measure in zip(best, measures, strict=True):
+            np.minimum.at(row, places, measure)
         stages = np.minimum.accumulate(best.reshape(-1, len(self._kinds), len(_LEVELS)), axis=2).swapaxes(0, 1).copy()
-        rest = np.zeros((len(self._edges) + 1, *stages.shape[1:]), np.int64)
+        rest = np.zeros((len(self._edges) + 1, *stages.shape[1:]), np.float32)
         for start, (ends, kinds) in reversed(list(enumerate(self._edges))):
-            np.minimum.reduce(stages[kinds] + rest[ends], initial=_NEVER, out=rest[start])
+            paths = stages.take(kinds, axis=0)
+            paths += rest.take(ends, axis=0)
+            np.minimum.reduce(paths, out=rest[start])
 
-        solved = rest[0].max(axis=0) < _NEVER
-        if not solved.any():
+        if not (solved := rest[0, 0] < np.inf).any():
             return None
-        values, prefills = rest[0][:, solved] >> _LOW_BITS, rest[0][:-1, solved] & (2**_LOW_BITS - 1)
-        costs = np.maximum(values[:-1] - _MULTIPLIERS[:, None] * values[-1], values[0])
-        ratios = aim.output * prefills / np.maximum(costs - prefills, 1)
-        loads, area, *columns = map(_interpolated, (_LEVELS[solved], values[-1], *values[:-1], *ratios))
-        values, ratios = np.split(np.array(columns).T, 2, axis=1)
-        multipliers = _MULTIPLIERS * least_cost / least_area
-        return aim, loads * least_load, area * least_area / _UNITS, multipliers, values * least_cost / _UNITS, ratios
+        table = _interpolated(np.vstack([_LEVELS * least_load, rest[0]])[:, solved])
+        loads, area, values, nudged = table[0], table[1], table[2 : -len(_PROBED)], table[-len(_PROBED) :]
+        chunks = np.maximum(nudged - values[_PROBED], 0) / nudge
+        costs = np.maximum(values[_PROBED] - multipliers[_PROBED, None] * area, values[0])
+        return _Solution(aim, loads, area, multipliers, values, chunks / np.maximum(costs - chunks / aim.output, 1))
 
 
 def _tried(clusters: int) -> bool:
@@ -217,5 +229,6 @@ def _tried(clusters: int) -> bool:
     return clusters <= 6 or clusters in (8, 10, 12, 16, 24, 32, 48, 64)
 
 
-def _interpolated(values: Grid) -> Grid:
-    return np.interp(np.arange((len(values) - 1) * _BETWEEN + 1) / _BETWEEN, np.arange(len(values)), values)
+def _interpolated(table: Grid) -> Grid:
+    between = table[:, :-1, None] + np.diff(table)[..., None] * (np.arange(_BETWEEN) / _BETWEEN)
+    return np.hstack([between.reshape(len(table), -1), table[:, -1:]])

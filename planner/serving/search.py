@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from waferscale.planner.search import sizes
 from waferscale.planner.serving.designs import Designer
 from waferscale.planner.serving.traffic import Traffic
 from waferscale.planner.serving.trials import Group, Targets, Trial
+from waferscale.planner.survey import sizes
 
 _RATE_PRECISION = 0.02
 

@@ -1,8 +1,15 @@
+import random
 from itertools import pairwise
 
 import pytest
+from click.testing import CliRunner
 
 from waferscale import compare, plan
+from waferscale.api.deployments import read_deployment
+from waferscale.cli import group
+from waferscale.planner.deployment import point
+from waferscale.planner.on_wafers import OnWafers
+from waferscale.planner.search import Replicas
 from waferscale.report.plot import Series, log_plot
 
 
@@ -57,3 +64,32 @@ def test_points_land_on_their_ticks():
     rule = next(line for line in lines if "└" in line)
     assert (top.split()[0], bottom.split()[0]) == ("100", "1")
     assert (bottom.index("@"), top.index("@")) == (rule.index("┬"), rule.rindex("┬"))
+
+
+def test_the_search_is_described_and_the_break_even_price_breaks_even(result):
+    assert "with the best forecasts" in result.curves[0].searched and "GPUs a replica" in result.curves[1].searched
+    cheapest, price = result.curves[0].points[-1], result.break_even[0].price_usd
+    again = plan("toy", mesh="8x8", context=128, batch=cheapest.users, devices=cheapest.devices, price=price)
+    assert again.usd_per_million_tokens == pytest.approx(result.curves[1].points[-1].usd_per_million_tokens)
+
+
+def test_no_deployment_beats_a_point_of_the_wafers_frontier_or_lies_beyond_its_ends(result):
+    points, rng = result.curves[0].points, random.Random(0)
+    for _ in range(6):
+        users = round(2 ** rng.uniform(0, 7))
+        deployment = read_deployment("toy", {"mesh": "8x8", "context": 128, "batch": users, "hw": "wse3"})
+        wafers = deployment.platform.fewest(deployment.workload) + rng.randint(0, 2)
+        probe = point(deployment, Replicas(deployment.platform.serve(deployment.workload, wafers), 1))
+        speed, cost = probe.tokens_per_s / 1.05, probe.usd_per_million_tokens * 1.05
+        assert not any(speed > each.tokens_per_s and cost < each.usd_per_million_tokens for each in points)
+        assert speed <= points[0].tokens_per_s and cost >= points[-1].usd_per_million_tokens
+
+
+@pytest.mark.parametrize("words", [["compare"], ["plan", "--batch", "9", "--min-speed", "9", "--hw", "h100,teach"]])
+def test_an_interrupted_search_shows_the_best_so_far(words, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(OnWafers, "forecast", interrupt)
+    done = CliRunner().invoke(group, [words[0], "toy", *words[1:]])
+    assert done.exit_code and "interrupted" in done.stdout and "h100" in done.stdout
