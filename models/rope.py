@@ -92,7 +92,7 @@ def _longrope(settings: Config, frequencies: tuple[float, ...], length: int, fac
     def slowed(key: str) -> tuple[float, ...]:
         listed = settings.get(key)
         if not isinstance(listed, list) or len(listed) != len(frequencies):
-            raise settings.wrong(key, f"a list of {len(frequencies)} numbers, one for each pair of features")
+            raise UnsupportedRope(f"its {key} is not a list of {len(frequencies)} numbers, one for each RoPE pair")
         factors = (replace(settings, values={key: each}).number(key) for each in listed)
         return tuple(f / each for f, each in zip(frequencies, factors, strict=True))
 

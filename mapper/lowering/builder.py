@@ -1,6 +1,6 @@
 """Emits one stage's buffers and steps. The lowering rules say what to emit.
 
-Two layouts alternate, so nothing is ever transposed. A hidden-wide vector is cut over the rows ("y") and an
+Two layouts alternate, so a pair of matmuls needs no transpose. A hidden-wide vector is cut over the rows ("y") and an
 operator's inner vector over the columns ("x"); a matrix is tiled by both, and takes one layout to the other. Along the
 axis that it is not cut over, a vector is copied to every core, or in a distributed GEMM its tokens are sharded. A
 matmul's sums arrive on the roots of that axis, which do whatever comes before the next matmul

@@ -7,7 +7,7 @@ from waferscale.models.families.mistral import NUMBERED_EXPERTS
 @family("minimax_m2")
 def minimax_m2(m: Stack) -> None:
     head_dim = m.head_dim(required=True)
-    rope = m.rope(5e6, partial=m.config.size("rotary_dim", head_dim, most=head_dim) / head_dim)
+    rope = m.rope(5e6, partial=m.config.size("rotary_dim", head_dim) / head_dim)
     m.use_rms_norm()
     m.embed()
     for _ in m.layers():

@@ -3,39 +3,18 @@
 import random
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from family_variants import VARIANTS
-from hop_oracle import Oracle
+from mesh_checks import assert_computes_the_reference
 from small_problems import FAMILIES, first_problem, mesh
 from stateful_configs import STATEFUL, stateful_config
 
 from waferscale.mapper.diagnose import NoFit
 from waferscale.mapper.driver import map_problem
 from waferscale.mapper.problem import Mapping, MappingProblem, PlacedStage, Shard
-from waferscale.mapper.schedule import prefill_phase
-from waferscale.models import reference
 from waferscale.models.load import load_model
 from waferscale.models.ops import Indexer, LatentAttention, Recurrent
-from waferscale.models.random_weights import RandomWeights
-from waferscale.runtime.decoder import Decoder, prefill
-from waferscale.wafer.analysis.traffic import Passes, analyse, link_bytes
-from waferscale.wafer.executor import Machine
 from waferscale.wafer.ir.program import Region
-
-
-def assert_counted_alike(program, outcome):
-    passes, moved = [Passes(program, trace=outcome.trace)], outcome.moved()
-    analysed, oracle = analyse(passes), Oracle(program, outcome.trace)
-    assert (moved.bytes, moved.wafer_link_bytes) == (oracle.bytes, oracle.wafer_link_bytes)
-    assert moved.byte_hops == oracle.links.total()
-    for key in ("bytes", "byte_hops", "max_link_bytes", "wafer_link_bytes"):
-        assert getattr(moved, key) == getattr(analysed, key), key
-    for wafer in {stage.region.wafer for stage in program.stages}:
-        np.testing.assert_array_equal(moved.link_bytes(wafer), link_bytes(passes, wafer))
-        loads = moved.link_bytes(wafer)
-        assert all(loads[link[1:]] == size for link, size in oracle.links.items() if link[0] == wafer)
-    assert all(stage.end <= program.hardware.sram_bytes for stage in program.stages)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -50,7 +29,7 @@ def test_a_problem_that_does_not_fit_fails_with_numbers(seed):
 def test_a_mapping_computes_the_reference(family, seed):
     rng = random.Random(f"{family} {seed}")
     problem = first_problem(rng, True, family)
-    assert_computes_the_reference(map_problem(problem).for_length(problem.context), rng, seed)
+    assert_computes_the_reference(map_problem(problem), rng, seed)
 
 
 def in_pieces(spec, pieces):
@@ -74,28 +53,3 @@ def test_stateful_operators_split_by_heads_groups_and_sequences(family):
     spec = load_model(stateful_config(rng, family) | sizes, dtype="fp32").spec
     problem = MappingProblem(spec, mesh(10, 5, 8192), 60, batch=3, wafers=None, kv_dtype="fp32")
     assert_computes_the_reference(Mapping(problem, in_pieces(spec, pieces)), rng, 0)
-
-
-def assert_computes_the_reference(mapping, rng, seed):
-    problem = mapping.problem
-    weights = RandomWeights(problem.spec, seed)
-    texts = [
-        [rng.randrange(problem.spec.vocab) for _ in range(rng.randint(3, problem.context))]
-        for _ in range(problem.batch)
-    ]
-    expected = [reference.logits(mapping.problem.spec, weights, text) for text in texts]
-
-    decoder = Decoder(mapping, problem.batch, problem.context)
-    machine = Machine(decoder.program(1, 0))
-    machine.load(weights.read, None)
-    for sequence, text in enumerate(texts):
-        passes = list(prefill(machine, prefill_phase(mapping, len(text) - 3), sequence, text))
-        for program, outcome in passes[-2:]:
-            assert_counted_alike(program, outcome)
-    for back in (3, 2, 1):
-        positions = [len(text) - back for text in texts]
-        step = decoder.step(machine, [text[-back] for text in texts], range(problem.batch), positions, logits=True)
-        np.testing.assert_allclose(step.logits, [rows[-back] for rows in expected], atol=2e-4)
-        assert step.tokens == step.logits.argmax(axis=1).tolist()
-    for run, outcome in zip(step.phase.passes, step.outcomes, strict=True):
-        assert_counted_alike(run.program, outcome)

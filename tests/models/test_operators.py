@@ -79,17 +79,29 @@ def test_every_topological_order_gives_the_same_logits(family):
 @pytest.mark.parametrize(
     ("case", "change", "key"),
     [
-        ("glm4_moe", {"n_group": 4}, "n_group"),
         ("glm4_moe", {"topk_group": 4}, "topk_group"),
-        ("glm4_moe", {"topk_group": 1}, "num_experts_per_tok"),
         ("gemma4_shared", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
         ("llama4", {"no_rope_layers": [1]}, "no_rope_layers"),
-        ("phi3", {"partial_rotary_factor": 0.5}, "short_factor"),
     ],
 )
 def test_settings_that_contradict_each_other_are_refused_by_name(case, change, key):
     with pytest.raises(InputError, match=key):
         load_model(CASES[case]["config"] | change)
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "reason"),
+    [
+        ("glm4_moe", {"n_group": 4}, "n_group"),
+        ("glm4_moe", {"topk_group": 1}, "n_group"),
+        ("phi3", {"head_dim": 16}, "short_factor"),
+        ("minimax_m2", {"head_dim": 2}, "part of each head"),
+    ],
+)
+def test_a_resized_model_whose_numerics_no_longer_fit_is_still_mapped(case, change, reason):
+    spec = load_model(CASES[case]["config"] | change).spec
+    assert not spec.executable
+    assert [reason in note for note in spec.notes] == [True]
 
 
 def test_longrope_follows_the_length_of_the_run_and_not_the_context(tmp_path):
