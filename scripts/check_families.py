@@ -164,6 +164,13 @@ def random_config(family: str, rng: random.Random) -> dict[str, Any]:
         "qwen3_vl": gqa,
         "qwen3_vl_moe": gqa | qwen_moe,
         "seed_oss": gqa | flags("attention_out_bias", "mlp_bias"),
+        "granitemoe": gqa | local,
+        "granitemoehybrid": gqa
+        | local
+        | some(6, "mamba_d_state", "mamba_d_conv", "shared_intermediate_size")
+        | flags("mamba_proj_bias", "mamba_conv_bias")
+        | one(mamba_n_heads=(2, 4), mamba_n_groups=(1, 2), mamba_expand=(1, 2))
+        | {"layer_types": rng.choices(("mamba", "attention"), k=layers)},
     }[family]
     if family in ROPE_CHECKED:
         config |= {"rope_scaling": rng.choice(ROPES)} | rng.choice(({}, {"rope_theta": 500.0}))

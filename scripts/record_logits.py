@@ -36,6 +36,12 @@ WINDOWS: dict[str, Any] = LLAMA | {"layer_types": ["sliding_attention", "full_at
 GEMMA4 = WINDOWS | {"model_type": "gemma4_text", "global_head_dim": 16, "hidden_size_per_layer_input": 0}
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 8}
 YARN = STRETCH | {"rope_type": "yarn"}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 2.0,
+}
 MROPE: dict[str, Any] = {"mrope_section": [1, 1, 1]}
 INTERLEAVED = {"rope_scaling": MROPE | {"rope_type": "default", "mrope_interleaved": True}}
 TOWER = {"vision_config": {"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 16}}
@@ -98,9 +104,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "olmo2": LLAMA | {"model_type": "olmo2"},
     "olmo3": WINDOWS | {"model_type": "olmo3", "rope_theta": 5e5, "rope_scaling": STRETCH | {"rope_type": "yarn"}},
     "smollm3": LLAMA | {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None},
-    "granite": LLAMA
-    | {"model_type": "granite", "embedding_multiplier": 3.0, "attention_multiplier": 0.2}
-    | {"residual_multiplier": 0.3, "logits_scaling": 2.0},
+    "granite": LLAMA | {"model_type": "granite"} | MULTIPLIERS,
     "gemma2": WINDOWS
     | {
         "model_type": "gemma2",
@@ -127,6 +131,11 @@ CONFIGS: dict[str, dict[str, Any]] = {
     | {"model_type": "glm4_moe", "head_dim": 8, "use_qk_norm": True, "attention_bias": True, "first_k_dense_replace": 1}
     | {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3, "routed_scaling_factor": 2.5}
     | {"n_shared_experts": 1, "moe_intermediate_size": 7},
+    "granitemoe": MOE | MULTIPLIERS | {"model_type": "granitemoe"},
+    "granitemoehybrid": MOE
+    | MULTIPLIERS
+    | {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"], "shared_intermediate_size": 9}
+    | {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 3, "mamba_d_conv": 3},
     "gemma": LLAMA | {"model_type": "gemma", "hidden_act": "gelu"},
     "cohere": LLAMA | {"model_type": "cohere", "logit_scale": 0.5, "attention_bias": True},
     "cohere2": WHOLE_HEADS | {"model_type": "cohere2", "sliding_window": 4, "sliding_window_pattern": 2},

@@ -230,7 +230,8 @@ class Builder:
         if stored.scale_bits:
             group = least(stored.group or width, width)
             bits = stored.scale_bits + stored.zero_bits
-            dtype = f"{bits}-bit scale and zero" if stored.zero_bits else _SCALE_TYPES[bits]
+            scale_type = "fp8" if stored.name == "nvfp4" else _SCALE_TYPES[stored.scale_bits]
+            dtype = f"{bits}-bit scale and zero" if stored.zero_bits else scale_type
             shape = copies, cdiv(outputs, stored.block), cdiv(width, group)
             tile = Tile(tile.values, self.keep(f"{name}.scales", "weights", dtype, shape, bits), group)
         self.loads.append(Load(tile, self._named(parts, experts), inputs, experts))

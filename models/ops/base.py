@@ -170,6 +170,10 @@ class Op:
         """Count the bytes of one sequence's KV cache, with any scales, in a type of `element_bytes`."""
         return self.kv_elements(context) * element_bytes
 
+    def kv_bytes_read(self, context: int, queries: int, element_bytes: int) -> int:
+        """Count the bytes of one sequence's KV cache that so many new tokens read between them."""
+        return self.kv_bytes(min(context, self.attended(context) * queries), element_bytes)
+
     def state_bytes(self, element_bytes: int) -> int:
         """Count the bytes of one sequence's state. A declared width of the recurrent part beats `element_bytes`."""
         conv, recurrent_bytes = self.conv_state_elements(), self.state_bits // 8 if self.state_bits else element_bytes

@@ -10,7 +10,7 @@ MIXER_SLICES = 64
 
 @dataclass(frozen=True, kw_only=True)
 class Mixer(Op):
-    """A generic stateful operator (MLA, Mamba, linear attention, an indexer): exact sizes, approximate timing.
+    """A generic stateful operator, such as compressed attention, has exact sizes and approximate timing.
 
     `inward` matrices read the hidden vector, `between` ones act on their results, and `outward`, if any, writes back.
     """
@@ -60,6 +60,10 @@ class Mixer(Op):
         if element_bytes == 1 and self.fp8_token_bytes:
             return self.cached(context, self.fp8_token_bytes)
         return super().kv_bytes(context, element_bytes)
+
+    def kv_bytes_read(self, context: int, queries: int, element_bytes: int) -> int:
+        entries = max(self.cached(context), 1)
+        return self.kv_bytes(context, element_bytes) * min(entries, self.attended(context) * queries) // entries
 
     def attended(self, context: int) -> int:
         return min(self.cached(context), self.window + (self.most_attended or context))

@@ -201,7 +201,7 @@ def _cache_moved(op: Op, batch: Batch, kv_bytes: int) -> float:
     A prompt reads the KV cache of its prefix, and writes its own KV cache and the state.
     """
     state = state_bytes(op, kv_bytes)
-    read = op.kv_bytes(min(batch.context, op.attended(batch.context) * batch.new_tokens), kv_bytes)
+    read = op.kv_bytes_read(batch.context, batch.new_tokens, kv_bytes)
     prompt = op.kv_bytes(batch.prefix_len + batch.prompt_len, kv_bytes)
     return batch.sequences * (read + 2 * state) + batch.prompts * (prompt + state)
 

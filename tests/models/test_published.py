@@ -109,6 +109,8 @@ def test_deepseek_v4_flash():
     assert result.params == 284_332_230_231
     assert result.kv_bytes == 584 * (43 * 128 + 21 * 1024 + 20 * 32) + 132 * 21 * 1024
     assert 155e9 < result.weight_bytes < 156e9
+    sparse = next(op for op in load_model(config).spec.ops if op.name == "layers.2.attention")
+    assert sparse.kv_bytes_read(4096, 1, 1) == 584 * (128 + 512)
     small = {"num_hidden_layers": 4, "n_routed_experts": 6}
     assert waferscale.map_model(config, set=small, objective="cores").timing.approximate
 
