@@ -6,7 +6,7 @@ from waferscale.models.config import Config
 from waferscale.models.ops import WeightFormat
 from waferscale.models.quantization.formats import MICROSCALED, in_blocks, integers
 from waferscale.models.quantization.module_names import ModuleSet
-from waferscale.models.quantization.scheme import Rule, Scheme, skip_rule
+from waferscale.models.quantization.scheme import QuantizationRule, Scheme, skip_rule
 
 _CLASSES = {"Embedding": "re:.*(embed_tokens|embeddings|embed_in|wte)$"}
 _SCALE_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "float8_e4m3fn": 8, "uint8": 8}
@@ -18,8 +18,8 @@ def read_compressed_tensors(settings: Config) -> Scheme:
     if Config(settings.values).section("sparsity_config").get("format") == "dense":  # Any other stays unread.
         settings.accept("sparsity_config")
     listed, usual = settings.section("config_groups"), None
-    names: list[Rule] = []
-    patterns: list[Rule] = []
+    names: list[QuantizationRule] = []
+    patterns: list[QuantizationRule] = []
     for group in (listed.section(str(name)) for name in listed.values):
         group.accept("input_activations", "output_activations", "format")
         targets = [_CLASSES.get(target, target) for target in group.texts("targets") or ["Linear"]]
@@ -30,7 +30,7 @@ def read_compressed_tensors(settings: Config) -> Scheme:
             usual = usual or stored
         for rules, marked in ((names, False), (patterns, True)):
             if entries := [each for each in targets if each.startswith("re:") == marked and each != "Linear"]:
-                rules.append(Rule(ModuleSet(entries), stored))
+                rules.append(QuantizationRule(ModuleSet(entries), stored))
     return Scheme("compressed-tensors", usual, (skip_rule(settings), *names, *patterns))
 
 

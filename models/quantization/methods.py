@@ -12,7 +12,7 @@ from waferscale.models.quantization.formats import FORMATS, FP8_BY_ROW, MICROSCA
 from waferscale.models.quantization.modelopt import read_modelopt
 from waferscale.models.quantization.module_names import ModuleSet
 from waferscale.models.quantization.quark import read_quark
-from waferscale.models.quantization.scheme import Rule, Scheme, rules_by_format, skip_rule, skipped
+from waferscale.models.quantization.scheme import QuantizationRule, Scheme, rules_by_format, skip_rule, skipped
 
 _SIGNS = {
     "quant_algo": "modelopt",
@@ -105,9 +105,9 @@ def _gptq(settings: Config, method: str) -> Scheme:
         modules = ModuleSet([f"re:{key.removeprefix('-:').removeprefix('+:')}"])
         if key.startswith("-:"):
             dynamic.accept(key)
-            rules.append(Rule(modules, None))
+            rules.append(QuantizationRule(modules, None))
         else:
-            rules.append(Rule(modules, _gptq_format(dynamic.section(key), settings)))
+            rules.append(QuantizationRule(modules, _gptq_format(dynamic.section(key), settings)))
     rules += rules_by_format({key: _gptq_format(extra.section(key), settings) for key in map(str, extra.values)})
     listed = _flattened(settings, "modules_in_block_to_quantize") or [
         name for names in _flattened(settings, "block_name_to_quantize") for name in names.split(",")
@@ -153,7 +153,7 @@ def _awq(settings: Config) -> Scheme:
     group = settings.size("q_group_size" if settings.has("q_group_size") else "group_size", 128, least=-1)
     entries = [f"*{entry}" if entry.isidentifier() else entry for entry in skipped(settings)]
     stored = integers(bits, group, symmetric=not settings.flag("zero_point", True))
-    return Scheme("awq", stored, (Rule(ModuleSet(entries), None),))
+    return Scheme("awq", stored, (QuantizationRule(ModuleSet(entries), None),))
 
 
 def _mlx(settings: Config) -> Scheme:

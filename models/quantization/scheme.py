@@ -18,7 +18,7 @@ _SKIP_KEYS = (
 
 
 @dataclass(frozen=True)
-class Rule:
+class QuantizationRule:
     modules: ModuleSet
     stored: WeightFormat | None
     """None leaves the modules unquantised."""
@@ -29,7 +29,7 @@ class Scheme:
     method: str
     usual: WeightFormat | None
     """This is the type of the linear layers that no rule names. None leaves them unquantised."""
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[QuantizationRule, ...] = ()
     """The first rule that names a matrix gives its type."""
     experts: WeightFormat | None = None
     """Routed experts that no rule names have this type in place of the usual one."""
@@ -44,12 +44,12 @@ class Scheme:
         """Some checkpoints quantise only their KV cache."""
         return any((self.usual, self.experts, *(rule.stored for rule in self.rules)))
 
-    def rule_for(self, op: Op, names: list[str]) -> Rule | None:
+    def rule_for(self, op: Op, names: list[str]) -> QuantizationRule | None:
         if isinstance(op, self.spared) and not self.rules_reach_spared:
             return None
         return next((rule for rule in self.rules if rule.modules.holds(names, _copies(op))), None)
 
-    def format_of(self, op: Op, names: list[str], rule: Rule | None) -> WeightFormat | None:
+    def format_of(self, op: Op, names: list[str], rule: QuantizationRule | None) -> WeightFormat | None:
         """Give the type of the matrix with these names, to which `rule` applies, or None if it is not quantised."""
         if self.only and not isinstance(op, LMHead) and not self.only.holds(names, _copies(op)):
             return None
@@ -65,14 +65,14 @@ def skipped(settings: Config) -> list[str]:
     return [entry for key in _SKIP_KEYS for entry in settings.texts(key)]
 
 
-def skip_rule(settings: Config) -> Rule:
-    return Rule(ModuleSet(skipped(settings)), None)
+def skip_rule(settings: Config) -> QuantizationRule:
+    return QuantizationRule(ModuleSet(skipped(settings)), None)
 
 
-def rules_by_format(formats: dict[str, WeightFormat | None]) -> tuple[Rule, ...]:
+def rules_by_format(formats: dict[str, WeightFormat | None]) -> tuple[QuantizationRule, ...]:
     """Turn a table with a type for each module into one rule for each type."""
     return tuple(
-        Rule(ModuleSet(name for name in formats if formats[name] == stored), stored)
+        QuantizationRule(ModuleSet(name for name in formats if formats[name] == stored), stored)
         for stored in dict.fromkeys(formats.values())
     )
 

@@ -12,7 +12,7 @@ from waferscale.models.quantization.formats import FORMATS, TORCH_NAMES, choose_
 from waferscale.models.quantization.methods import read_scheme
 from waferscale.models.quantization.module_names import module_names
 from waferscale.models.quantization.quark import quark_kv_type
-from waferscale.models.quantization.scheme import Rule, Scheme
+from waferscale.models.quantization.scheme import QuantizationRule, Scheme
 from waferscale.models.spec import ModelSpec
 
 _SECTIONS = ("quantization", "quantization_config", "compression_config")
@@ -76,7 +76,7 @@ def _as_published(spec: ModelSpec, config: Config) -> ModelSpec:
 
 def _quantised(spec: ModelSpec, scheme: Scheme) -> ModelSpec:
     ops: dict[str, Op] = {}
-    applied: set[Rule | None] = set()
+    applied: set[QuantizationRule | None] = set()
     for op in spec.ops:
         if op.owner != op.name:
             op = replace(op, matrix_format=ops[op.owner].matrix_format)
@@ -95,7 +95,7 @@ def _quantised(spec: ModelSpec, scheme: Scheme) -> ModelSpec:
     return replace(result, dtype=label or spec.dtype, warnings=(*spec.warnings, *doubts))
 
 
-def _doubts(spec: ModelSpec, scheme: Scheme, applied: set[Rule | None], changed: bool) -> Iterator[str]:
+def _doubts(spec: ModelSpec, scheme: Scheme, applied: set[QuantizationRule | None], changed: bool) -> Iterator[str]:
     """Find the lists that do not fit the model, so that a size may be wrong."""
     idle = any(rule.stored and scheme.usual is None and rule not in applied for rule in scheme.rules)
     if idle or (scheme.quantises_weights and not changed):

@@ -7,7 +7,7 @@ from waferscale.common.limits import MAX_BATCH, MAX_CONTEXT
 from waferscale.models.ops import Op
 from waferscale.planner.explain import Formula
 from waferscale.planner.gpu.device import Gpu
-from waferscale.planner.gpu.split import Split, Stage
+from waferscale.planner.gpu.split import PipelineStage, Split
 
 
 @dataclass(frozen=True)
@@ -77,5 +77,5 @@ def _users_held(split: Split, users: int) -> int:
     return -(-users // split.layout.attention_dp)
 
 
-def _user_bytes(stage: Stage, context: int, kv_bytes: int) -> int:
+def _user_bytes(stage: PipelineStage, context: int, kv_bytes: int) -> int:
     return sum(n * (each.op.kv_bytes(context, kv_bytes) + state_bytes(each.op, kv_bytes)) for each, n in stage.stateful)

@@ -13,7 +13,7 @@ from waferscale.planner.gpu.layout import Layout
 
 
 @dataclass(frozen=True, eq=False)
-class Shard:
+class GpuShard:
     """One GPU's part of an operator, with the sizes that every pass needs."""
 
     op: Op
@@ -26,12 +26,12 @@ class Shard:
     """This is how many experts the GPU holds, and how many of the whole layer's a token chooses."""
 
 
-Shards = tuple[tuple[Shard, int], ...]
+Shards = tuple[tuple[GpuShard, int], ...]
 """Each distinct shard comes with the number of times that it occurs."""
 
 
 @dataclass(frozen=True)
-class Stage:
+class PipelineStage:
     stateful: Shards
     weight_bytes: int
 
@@ -42,7 +42,7 @@ class Split:
     hidden: int
     shards: Shards
     """A token meets these on its way through all the stages."""
-    stages: tuple[Stage, ...]
+    stages: tuple[PipelineStage, ...]
     """Stages that are alike are listed once."""
     longest_share: float
     """The longest stage has this share of the layers."""
@@ -77,7 +77,7 @@ class Splitter:
         # On one stage a tied head reads the embedding's table; on the last of several it needs its own.
         owned = [part.weight_bytes if part.op.owner == part.op.name or layout.pipeline > 1 else 0 for part in parts]
         stages = tuple(
-            Stage(
+            PipelineStage(
                 tuple((parts[place], n) for place, n in held if parts[place].stateful),
                 sum(n * owned[place] for place, n in held),
             )
@@ -97,11 +97,11 @@ class Splitter:
             allreduces=allreduces,
         )
 
-    def _cut_op(self, place: int, tensor: int, expert_parallel: int) -> Shard:
+    def _cut_op(self, place: int, tensor: int, expert_parallel: int) -> GpuShard:
         op = self.ops[place].tensor_parallel(tensor)
         experts, chosen = op.routing() or (1, 1)
         held = -(-experts // expert_parallel)
-        return Shard(
+        return GpuShard(
             op=op,
             weight_bytes=op.weight_bytes * held // experts,
             macs=op.matmul_macs() * held / experts,

@@ -7,7 +7,7 @@ from waferscale.models.ops import Op, WeightFormat
 from waferscale.planner.explain import Formula
 from waferscale.planner.gpu.device import Gpu
 from waferscale.planner.gpu.memory import state_bytes
-from waferscale.planner.gpu.split import Shard, Split
+from waferscale.planner.gpu.split import GpuShard, Split
 
 _ACTIVATION_BYTES = 2
 
@@ -188,7 +188,7 @@ class PassTimer:
         return Formula("overhead", f"engine * ({' + '.join(parts) or 0})", inputs, inputs["engine"] * seconds, "s")
 
 
-def _tokens(shard: Shard, own: Batch, batch: Batch) -> float:
+def _tokens(shard: GpuShard, own: Batch, batch: Batch) -> float:
     """Experts take tokens from every data-parallel group, and other operators only from their own."""
     if shard.routing:
         return batch.tokens

@@ -19,7 +19,7 @@ from waferscale.wafer.kernels import LANES
 _VALUE_BYTES = 4
 
 
-class Core(NamedTuple):
+class CorePosition(NamedTuple):
     """The place of the core on which a kernel runs."""
 
     x: int
@@ -54,7 +54,7 @@ def over_cores(kernel: Any) -> Any:
                 for x in range(left, min(left + LANES, width)):
                     at[0], at[1] = x, y
                     copy_core(table, x, y, False)
-                    kernel(Core(x, y), *borrowed)
+                    kernel(CorePosition(x, y), *borrowed)
                     copy_core(table, x, y, True)
 
     return njit(no_cfunc_wrapper=True)(loop)

@@ -18,7 +18,7 @@ from numba import typeof, types
 from waferscale.common.errors import InputError
 from waferscale.common.format import counted, excerpt
 from waferscale.wafer.executor.custom.capture import Capture
-from waferscale.wafer.executor.custom.compiler import Core, checking_bounds, copy_core, jit, over_cores
+from waferscale.wafer.executor.custom.compiler import CorePosition, checking_bounds, copy_core, jit, over_cores
 from waferscale.wafer.executor.sram import HostSram
 from waferscale.wafer.ir.steps.custom import CustomCompute, Operand
 
@@ -47,11 +47,11 @@ class CustomKernel:
         try:
             self._loop(table, region.columns, region.rows, at, arguments)
         except Exception as error:
-            core = Core(*at.tolist())
+            core = CorePosition(*at.tolist())
             copy_core(table, *core, False)
             raise InputError(self._explain(error, step, core, arguments)) from None
 
-    def _explain(self, error: Exception, step: CustomCompute, core: Core, arguments: tuple[Any, ...]) -> str:
+    def _explain(self, error: Exception, step: CustomCompute, core: CorePosition, arguments: tuple[Any, ...]) -> str:
         """Run the core that failed again in Python, whose exception also has the index and the line."""
         where = ""
         try:
@@ -106,7 +106,7 @@ def _compiled(request: _Request) -> CustomKernel:
         kernel = Capture(function, jit).function
         loop, table, at = over_cores(kernel), types.int64[:, ::1], types.int64[::1]
         with checking_bounds():
-            returned = kernel.get_call_template((typeof(Core(0, 0)), *request.argument_types), {})[0].cases[-1]
+            returned = kernel.get_call_template((typeof(CorePosition(0, 0)), *request.argument_types), {})[0].cases[-1]
         loop.compile((table, types.int64, types.int64, at, types.Tuple(request.argument_types)))
     except Exception as error:  # Numba lets exceptions of any type through.
         raise InputError(f"The kernel {name} does not compile: {_compiler_cause(error)}") from None

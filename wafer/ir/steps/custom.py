@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from waferscale.wafer.ir.cost import Cost
 from waferscale.wafer.ir.memory import Buffer
 from waferscale.wafer.ir.program import Context, Region
-from waferscale.wafer.ir.steps.local import Local
+from waferscale.wafer.ir.steps.local import LocalStep
 
 _FLOPS_A_MULTIPLY_ADD = 2
 
@@ -27,7 +27,7 @@ class Named(Protocol):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class CustomCompute(Local):
+class CustomCompute(LocalStep):
     """Each core calls `kernel` with its place and the `arguments`. It may read and write any of the operands."""
 
     kind = "compute"

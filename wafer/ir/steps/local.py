@@ -11,7 +11,7 @@ from waferscale.wafer.ir.routes import Sends
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Local(Step):
+class LocalStep(Step):
     """A step that sends nothing."""
 
     def sends(self, at: Context) -> Sends:
@@ -22,7 +22,7 @@ class Local(Step):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Compute(Local):
+class Compute(LocalStep):
     """Each core runs a kernel on its own buffers."""
 
     kind = "compute"
@@ -47,7 +47,7 @@ class Compute(Local):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class HostWrite(Local):
+class HostWrite(LocalStep):
     """The host gives the root core of each row the ids of that row's token slots: tokens, or positions + `offset`."""
 
     kind = "host"
@@ -66,7 +66,7 @@ class HostWrite(Local):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class HostRead(Local):
+class HostRead(LocalStep):
     """The host reads row 0: the chosen token from a record or, when asked, the logits from `start` up to `stop`."""
 
     kind = "host"
