@@ -27,7 +27,7 @@ from waferscale.wafer.ir.operations.latent import (
     MergeSoftmax,
     OfferPairs,
     Rescale,
-    RowPart,
+    RowShard,
     SharedCache,
     Statistics,
 )
@@ -99,8 +99,8 @@ def _absorbed_queries(
 
     k_up = b.matrix([("k_up", plain)], b.over_columns(range(op.latent)))
     queries = b.vector("absorbed", len(heads) * (rope_keys.features + k_up.inputs), rows)
-    b.compute(OfferPairs(by_row, RowPart(turned.size, len(heads), keys.pairs.features), rope_keys, queries))
-    b.compute(Absorb(by_row, RowPart(plain.size, len(heads), op.nope_dim), k_up, queries))
+    b.compute(OfferPairs(by_row, RowShard(turned.size, len(heads), keys.pairs.features), rope_keys, queries))
+    b.compute(Absorb(by_row, RowShard(plain.size, len(heads), op.nope_dim), k_up, queries))
     b.reduce(queries, rows)
     return queries
 
@@ -146,7 +146,7 @@ def _project_out(b: Builder, op: LatentAttention, values: Buffer, latent: Even) 
     heads = b.shard.outer
     cut = over_rows(b, heads, op.value_dim)
     by_row = b.vector("expanded", cut.size, b.along("x"))
-    b.compute(Expand(values, RowPart(cut.size, len(heads), op.value_dim), b.matrix([("v_up", cut)], latent), by_row))
+    b.compute(Expand(values, RowShard(cut.size, len(heads), op.value_dim), b.matrix([("v_up", cut)], latent), by_row))
     b.allreduce(by_row, b.along("x"))
     mixed = to_columns(b, "mixed", by_row, cut.stop - cut.start)
     weights = b.matrix([("out", b.hidden)], b.over_columns(range(cut.start, cut.stop)))

@@ -23,7 +23,7 @@ from waferscale.models.ops import Indexer
 from waferscale.models.ops.latent_attention import LATENT_EPS, SELECTED
 from waferscale.wafer.ir.memory import Buffer, Size, Tile, cdiv, least, most
 from waferscale.wafer.ir.operations import ApplyRope, Clear, Moments, Normalise, Reshard
-from waferscale.wafer.ir.operations.latent import BlockScores, OfferPairs, RowPart, SharedCache
+from waferscale.wafer.ir.operations.latent import BlockScores, OfferPairs, RowShard, SharedCache
 from waferscale.wafer.ir.operations.runs import OfferSlice, RMSNormalise, SumSquares
 from waferscale.wafer.ir.operations.sparse import (
     CountChosen,
@@ -68,7 +68,7 @@ def _select(b: Builder, op: Indexer, output: Buffer) -> None:
     head_weights = _normalise_and_gather(b, op, projected, offsets, gain)
     by_row = to_every_row(b, part_of(b, projected, offsets["q_down"], rank.size), weights)
     queries = b.vector("gathered", op.heads * cache.features, b.along("y"))
-    b.compute(OfferPairs(by_row, RowPart(weights.outputs, op.heads, keys.pairs.features), cache, queries))
+    b.compute(OfferPairs(by_row, RowShard(weights.outputs, op.heads, keys.pairs.features), cache, queries))
     b.reduce(queries, b.along("y"))
     with b.on_roots(b.along("y")):
         b.compute(ApplyRope(queries, frequencies, op.heads, op.rope.scale))

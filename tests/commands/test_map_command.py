@@ -3,12 +3,12 @@ import json
 import pytest
 from command_line import ask, call, refused
 
-from waferscale.models.catalog import builtin_names
+from waferscale.models.catalog import CATALOG
 
 TOY = ("map", "toy", "--hw", "teach")
 
 
-@pytest.mark.parametrize("name", [name for name in builtin_names() if name not in ("kimi-k2", "llama-3.1-405b")])
+@pytest.mark.parametrize("name", {CATALOG[name].config["model_type"]: name for name in reversed(CATALOG)}.values())
 def test_every_built_in_family_maps_with_all_its_weights(name):
     changes = ("--set", "num_hidden_layers=4") * ("gpt2" not in name)
     result, sizes = (

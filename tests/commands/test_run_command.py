@@ -108,7 +108,7 @@ def test_a_model_that_does_not_fit_fails_before_any_download(monkeypatch):
         ("fewer sequences", (*TOY, "--prompt", "a", "--prompt", "b", "--batch", 1)),
         ("chat template", (*TOY, "--chat")),
         ("--top-p", (*TOY, "--top-p", 0)),
-        ("mapped but not executed", ("run", "gemma-3-27b")),
+        ("mapped but not executed", ("run", "llama-3.1-8b", "--set", "hidden_act=mish")),
         ("--random-weights", ("run", "dense-100m")),
         ("table of 1,024 positions", ("run", "gpt2", "--context", 2000)),
     ],

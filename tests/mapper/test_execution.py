@@ -14,6 +14,7 @@ from waferscale.mapper.driver import map_problem
 from waferscale.mapper.problem import Mapping, MappingProblem, PlacedStage, Shard
 from waferscale.models.load import load_model
 from waferscale.models.ops import Indexer, LatentAttention, Recurrent
+from waferscale.models.quantization.formats import choose_format
 from waferscale.wafer.ir.program import Region
 
 
@@ -51,5 +52,8 @@ def test_stateful_operators_split_by_heads_groups_and_sequences(family):
     sizes = {"num_attention_heads": 3, "num_key_value_heads": 3, "index_topk": 4, "n_groups": 3, "mamba_num_heads": 6}
     sizes |= {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
     spec = load_model(stateful_config(rng, family) | sizes, dtype="fp32").spec
+    if family == "qwen3_next":  # Rates in a wider type than the other projections get a matmul of their own.
+        narrow = (("v", choose_format("bf16")),)
+        spec = replace(spec, ops=tuple(replace(op, formats=narrow) for op in spec.ops))
     problem = MappingProblem(spec, mesh(10, 5, 8192), 60, batch=3, wafers=None, kv_dtype="fp32")
     assert_computes_the_reference(Mapping(problem, in_pieces(spec, pieces)), rng, 0)

@@ -32,7 +32,7 @@ class SharedCache(NamedTuple):
         return bool((tokens if self.held is None else len(self.held)) <= sequences and slots <= capacity * self.runs)
 
 
-class RowPart(NamedTuple):
+class RowShard(NamedTuple):
     """A row's `size` elements of `heads` vectors of `features` each, which are cut over the rows end to end."""
 
     size: Size
@@ -70,7 +70,7 @@ class OfferPairs(Operation):
     """
 
     source: Buffer
-    part: RowPart
+    part: RowShard
     keys: SharedCache
     target: Buffer
 
@@ -93,7 +93,7 @@ class Absorb(Operation):
     """
 
     source: Buffer
-    part: RowPart
+    part: RowShard
     weights: Tile
     target: Buffer
 
@@ -114,7 +114,7 @@ class Expand(Operation):
     """Take values out of the latent space: target[t, i] = weights[i] . source[t, the head of the row's element i]."""
 
     source: Buffer
-    part: RowPart
+    part: RowShard
     weights: Tile
     target: Buffer
 
