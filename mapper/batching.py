@@ -113,9 +113,7 @@ def request_time(mapping: Mapping) -> ExactRequestTime:
     problem, lengths, model = mapping.problem, mapping.problem.lengths, model_of(mapping)
     assert lengths
     batching = best_batching(mapping).batching
-    whole, rest = divmod(problem.batch, batching.microbatch)
-    full = model.use(batching.microbatch, lengths.mean_context)
-    decode = whole * full.busy + (model.use(rest, lengths.mean_context).busy if rest else 0)
+    full, decode = model.decode_step(batching.microbatch, problem.batch, lengths.mean_context)
     passes = [
         (model.use(tokens, span, batching.product), count)
         for tokens, span, count in prefill_passes(mapping, lengths.prefilled, lengths.prefix, batching.chunk)

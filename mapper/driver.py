@@ -84,7 +84,7 @@ class Mapper:
         if problem.objective == "latency" and least_cycles(problem, problem.context) > enough:
             return None
         for more in range(wafers + 1, most + 1) if self.forecast(most) <= _FORECAST_ERROR * enough else ():
-            if self._propose(more).goal <= enough:
+            if self.forecast(more) <= _FORECAST_ERROR * enough and self._propose(more).goal <= enough:
                 return more, self.map(more)
         return None
 

@@ -64,6 +64,11 @@ class StageModel:
             self._uses[key] = PassUse(costs, *self._sizes(built, work, prefill))
         return self._uses[key]
 
+    def decode_step(self, microbatch: int, users: int, span: int) -> tuple[PassUse, Cycles]:
+        """Give a whole decode pass, and each stage's cycles for one token of every user."""
+        (whole, rest), use = divmod(users, microbatch), self.use(microbatch, span)
+        return use, whole * use.busy + (self.use(rest, span).busy if rest else 0)
+
     def estimate(self, tokens: Ints, span: int, prefill: str | None = None) -> Cycles:
         """Give [tokens, stage] for many sizes of pass at once. Only the transfers are estimates."""
         cycles = self.transfer_cycles(tokens[:, None], prefill)

@@ -11,7 +11,8 @@ from waferscale.mapper.capacity import largest_batch, longest_context, room_in_p
 from waferscale.mapper.diagnose import NoFit
 from waferscale.mapper.driver import Mapper
 from waferscale.mapper.problem import Lengths, Mapping, MappingProblem
-from waferscale.mapper.schedule import decode_phase
+from waferscale.mapper.schedule import best_microbatch, decode_phase
+from waferscale.mapper.stage_model import model_of
 from waferscale.planner.evidence import projection
 from waferscale.planner.explain import formula
 from waferscale.planner.platform import Capacity, ReplicaMemory, ServingEstimate, Shortage, Workload
@@ -162,13 +163,20 @@ def more_wafers_note(mapping: Mapping, wafers: int, faster: Mapping) -> str:
         gain = old.request_s / new.request_s
         figures = f"{new.tokens_per_s:,.0f} tokens/s for each user, and a TTFT of {format_seconds(new.first_token_s)}"
         return f"On {wafers:,} wafers a request is {gain:.1f} times as fast: {figures}."
-    phases = [decode_phase(each, problem.context, problem.batch) for each in (mapping, faster)]
-    if problem.objective == "throughput":
-        whose, rates = "with every stage kept busy", [phase.chunk / max(phase.times[0].stages) for phase in phases]
-    else:
-        whose, rates = "for each user", [1 / phase.tpot_cycles for phase in phases]
+    whose = "with every stage kept busy" if problem.objective == "throughput" else "for each user"
+    rates = [_decode_rate(each) for each in (mapping, faster)]
     figure = f"{rates[1] * problem.hardware.clock_hz:,.0f} tokens/s {whose}"
     return f"On {wafers:,} wafers decode is {rates[1] / rates[0]:.1f} times as fast: {figure}."
+
+
+def _decode_rate(mapping: Mapping) -> float:
+    """Give the tokens a cycle that the `throughput` or the `latency` objective raises, with the KV cache full."""
+    problem, model = mapping.problem, model_of(mapping)
+    size = best_microbatch(mapping, problem.context, problem.batch)
+    use, busy = model.decode_step(size, problem.batch, problem.context)
+    return float(
+        size / use.busy.max() if problem.objective == "throughput" else 1 / max(use.by_cause.sum(), busy.max())
+    )
 
 
 def _memory(mapping: Mapping, wafers: int) -> ReplicaMemory:

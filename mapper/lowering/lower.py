@@ -69,7 +69,10 @@ def transfers(sender: Builder, receiver: Builder, here: PlacedStage, there: Plac
     on_roots = problem.kept_on_roots & {shard.op.writes for shard in here.shards}
 
     def quicker(step: Transfer) -> Transfer:
-        return min((step, replace(step, diagonal=True)), key=lambda way: way.cost(at).cycles)
+        facing = step.cost(at)
+        if not (facing.contention or facing.off_wafer):  # These are the shortest routes, and they do not jam.
+            return step
+        return diagonal if (diagonal := replace(step, diagonal=True)).cost(at).cycles < facing.cycles else step
 
     copies: list[Step] = []
     steps: list[Step] = []

@@ -31,6 +31,7 @@ _SLACKS = (1.0, 1.25)
 """With many users, a stage is held to these multiples of an even part of the best latency."""
 _NEAR_FORECAST, _ABOVE_LEAST = (0.9, 1.0, 1.05, 1.1, 1.17, 1.25), (1, 1.1, 1.3, 1.6, 2.2, 3, 5)
 """For a request's time, a stage's load is held to these multiples of the forecast's, or without one of the least."""
+_FEWEST_BEAMS = 3
 _GOOD_ENOUGH, _WORTH_PLACING = 1.01, 1.025
 """A search that could gain less than the first is skipped. Real transfers may reorder layouts within the second."""
 
@@ -90,15 +91,15 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
         return [from_layout(candidates, list(layout)) for layout in dict.fromkeys(layouts)]
 
     def cheapest(slowest: float, *stage_costs: float) -> list[Proposal]:
-        plans = (plan for cost in stage_costs for plan in search.plans(slowest, cost)[: search.beams])
-        return proposals((plan, _search(candidates, plan)[1]) for plan in plans)
+        return proposals(each for cost in stage_costs for each in search.cheapest(slowest, cost))
 
     if problem.region:
         return cheapest(np.inf, _FEWEST_STAGES)
     if candidates.forecast:
         return proposals(search.for_requests(candidates.forecast))
     if problem.objective != "latency":
-        return cheapest(search.least_bottleneck() if problem.objective == "throughput" else np.inf, 0)
+        slowest = search.least_bottleneck() if problem.objective == "throughput" else np.inf
+        return proposals((plan, _search(candidates, plan)[1]) for plan in search.plans(slowest)[: search.beams])
     # Once as if every transfer went to a neighbour of the same size, and once as if it crossed half the mesh.
     found = cheapest(np.inf, 0, (problem.hardware.width + problem.hardware.height) / 2 * problem.hardware.hop_cycles)
     quickest = min(found, key=lambda each: each.latency)
@@ -140,7 +141,7 @@ class _EqualStripSearch:
         self._room = wafers * np.array([strips.wafer_length for strips in self._strips])
         costs, loads = candidates.profiles
         self._costs, self._loads = costs[:, usable], loads[:, usable]
-        self.beams = max(3, 100 // len(candidates.clusters))
+        self.beams = max(_FEWEST_BEAMS, 100 // len(candidates.clusters))
         """This many beam searches are worth their time."""
         flight = link_latency_cycles(candidates.problem.hardware) if candidates.terms and wafers > 1 else 0.0
         self._crossing = flight * wafers / self._room
@@ -156,6 +157,17 @@ class _EqualStripSearch:
             fits = (_length_needed(self._candidates, lengths, self._strip_length)[0] <= self._room).any()
             low, high = (low, middle) if fits else (middle, high)
         return float(levels[high])
+
+    def cheapest(self, slowest: float, stage_cost: float) -> list[tuple[_Plan, list[Slot]]]:
+        """Search the most promising strips. Large models skip those whose bound leaves little to gain."""
+        found: list[tuple[float, _Plan, list[Slot]]] = []
+        thorough = self.beams > _FEWEST_BEAMS or stage_cost == _FEWEST_STAGES
+        for plan in self.plans(slowest, stage_cost)[: self.beams]:
+            if thorough or not found or plan.bound * _GOOD_ENOUGH < min(each[0] for each in found):
+                cost, slots = _search(self._candidates, plan)
+                found.append((cost, plan, slots))
+        least = min((each[0] for each in found), default=0)
+        return [(plan, slots) for cost, plan, slots in found if thorough or cost <= _GOOD_ENOUGH * least]
 
     def for_requests(self, forecast: Forecast) -> list[tuple[_Plan, list[Slot]]]:
         """Trade the total cost against the largest load, by branch and bound over the strips and limits on the load."""

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from waferscale.wafer.hardware.spec import Hardware
+from waferscale.wafer.ir.memory import Ints
 from waferscale.wafer.ir.program import Program, Region, Trace
 from waferscale.wafer.ir.routes import DIRECTIONS, Legs, Pattern
 
@@ -62,9 +64,10 @@ def analyse(passes: Sequence[Passes]) -> TrafficTotals:
     wafers, volumes, crossing = _gather(passes)
     links = []
     for wafer, demand in wafers.items():
-        for direction, loads in zip(DIRECTIONS, _draw(demand), strict=True):
-            y, x = np.unravel_index(loads.argmax(), loads.shape)
-            links.append(Link(wafer, int(x), int(y), direction, round(loads[y, x] * hardware.wavelet_bytes)))
+        for direction, loads in zip(DIRECTIONS, _loads(demand, hardware), strict=True):
+            line, at, wavelets = loads.busiest()
+            x, y = (at, line) if direction.endswith("x") else (line, at)
+            links.append(Link(wafer, x, y, direction, round(wavelets * hardware.wavelet_bytes)))
     hottest = sorted((link for link in links if link.bytes), key=lambda link: -link.bytes)[:HOTTEST_LINKS]
 
     def totals(by: int | None) -> dict[str, Volume]:
@@ -88,9 +91,8 @@ def analyse(passes: Sequence[Passes]) -> TrafficTotals:
 def link_bytes(passes: Sequence[Passes], wafer: int) -> NDArray[np.int64]:
     """[direction, y, x]: the bytes on the link that leaves each core of a wafer."""
     hardware = passes[0].program.hardware
-    loads = _draw(_gather(passes)[0][wafer]) * hardware.wavelet_bytes
-    _, height, width = loads.shape
-    return np.pad(np.rint(loads).astype(np.int64), ((0, 0), (0, hardware.height - height), (0, hardware.width - width)))
+    loads = [each.draw(np.arange(each.lines)) for each in _loads(_gather(passes)[0][wafer], hardware)]
+    return np.rint(np.array([*loads[:2], loads[2].T, loads[3].T]) * hardware.wavelet_bytes).astype(np.int64)
 
 
 def _gather(passes: Sequence[Passes]) -> tuple[dict[int, LinkDemand], dict[tuple[str, str], NDArray[np.float64]], int]:
@@ -115,33 +117,65 @@ def _gather(passes: Sequence[Passes]) -> tuple[dict[int, LinkDemand], dict[tuple
     return wafers, {key: np.array([sent[key], hops[key]]) for key in sent}, crossing
 
 
-def _draw(demand: LinkDemand) -> NDArray[np.float64]:
-    """Wavelets on each link, as [direction, y, x], from the origin as far as anything is loaded."""
-    regions = {region for region, _ in demand.patterns}
-    width = max((region.x + region.width for region in regions), default=1)
-    height = max((region.y + region.height for region in regions), default=1)
-    for legs, _ in demand.legs:
-        along_x = legs.direction < 2
-        width = max(width, np.where(along_x, legs.stop, legs.line + 1).max(initial=0))
-        height = max(height, np.where(along_x, legs.line + 1, legs.stop).max(initial=0))
-    # Runs go in as differences along their direction, with a spare row and column for those that reach the edge.
-    loads = np.zeros((4, height + 1, width + 1))
-    for legs, count in demand.legs:
-        along_x = legs.direction < 2
-        for at, sign in ((legs.start, count), (legs.stop, -count)):
-            where = legs.direction, np.where(along_x, legs.line, at), np.where(along_x, at, legs.line)
-            np.add.at(loads, where, sign * legs.wavelets.astype(np.float64))
-    np.cumsum(loads[:2], axis=2, out=loads[:2])
-    np.cumsum(loads[2:], axis=1, out=loads[2:])
+@dataclass
+class _Loads:
+    """The wavelets on one wafer's links in one direction, as lines of the mesh with a link leaving each core."""
+
+    lines: int
+    length: int
+    profiles: list[tuple[Ints, int, NDArray[np.float64]]]
+    """Each has the lines that carry it, the core where it starts, and a row for each of those lines or one for all."""
+    runs: Ints
+    """These are the line, the start, the stop and the wavelets of each straight run."""
+
+    def draw(self, lines: Ints) -> NDArray[np.float64]:
+        """Give [line, core] for some of the lines."""
+        place = np.full(self.lines, -1)
+        place[lines] = range(len(lines))
+        line, start, stop, wavelets = self.runs[:, place[self.runs[0]] >= 0]
+        ends = np.concatenate([place[line] * self.length + start, place[line] * self.length + stop])
+        changes = np.bincount(ends, np.concatenate([wavelets, -wavelets]), len(lines) * self.length + 1)
+        loads = np.cumsum(changes[:-1], dtype=np.float64).reshape(len(lines), self.length)
+        for carriers, first, profile in self.profiles:
+            if (drawn := place[carriers] >= 0).any():
+                loads[place[carriers[drawn]], first : first + profile.shape[1]] += (
+                    profile[drawn] if len(profile) > 1 else profile
+                )
+        return loads
+
+    def busiest(self) -> tuple[int, int, float]:
+        """Find the busiest link's line, core and wavelets. Lines are drawn only while their upper bounds allow more."""
+        bounds, regions = np.zeros(self.lines), dict[int, NDArray[np.float64]]()
+        for carriers, first, profile in self.profiles:
+            regions.setdefault(first, np.zeros(self.lines))[carriers] += profile.max(axis=1)
+        line, start, stop, wavelets = self.runs
+        order = np.argsort(np.concatenate([line * self.length + stop, line * self.length + start]), kind="stable")
+        np.maximum.at(bounds, np.tile(line, 2)[order], np.cumsum(np.concatenate([-wavelets, wavelets])[order]) + 0.0)
+        bounds += np.max([np.zeros(self.lines), *regions.values()], axis=0)
+        best, waiting, count = (0, 0, 0.0), np.argsort(-bounds, kind="stable"), 4
+        while len(waiting := waiting[bounds[waiting] > best[2] * (1 + 1e-9)]):
+            loads = self.draw(waiting[:count])
+            row, at = np.unravel_index(loads.argmax(), loads.shape)
+            if loads[row, at] > best[2]:
+                best = int(waiting[row]), int(at), float(loads[row, at])
+            waiting, count = waiting[count:], 4 * count
+        return best
+
+
+def _loads(demand: LinkDemand, hardware: Hardware) -> list[_Loads]:
+    """Sort one wafer's demand by direction."""
+    runs = [(each.direction, each.line, each.start, each.stop, count * each.wavelets) for each, count in demand.legs]
+    table = np.concatenate([np.zeros((5, 0), np.int64), *runs], axis=1)
+    sides = [(hardware.height, hardware.width)] * 2 + [(hardware.width, hardware.height)] * 2
+    loads = [_Loads(*sides[direction], [], table[1:, table[0] == direction]) for direction in range(len(DIRECTIONS))]
     profiles: dict[tuple[Region, bool, range | None], NDArray[np.float64]] = {}
     for (region, pattern), size in demand.patterns.items():
         key = region, region.along_mesh_x(pattern.axis), pattern.only
         profiles[key] = profiles.get(key, 0) + pattern.crossings * size
-    for (region, along_mesh_x, only), profile in profiles.items():
-        lines = slice(only.start, only.stop, only.step) if only else slice(None)
-        box = loads[:, region.y : region.y + region.height, region.x : region.x + region.width]
-        if along_mesh_x:
-            box[:2, lines] += profile
-        else:
-            box[2:, :, lines] += profile.transpose(0, 2, 1)
-    return loads[:, :height, :width]
+    for (region, along_x, only), profile in profiles.items():
+        line, lines, first = (region.y, region.height, region.x) if along_x else (region.x, region.width, region.y)
+        for way in (0, 1):
+            loads[way + 2 * (not along_x)].profiles.append(
+                (line + np.array(only or np.arange(lines)), first, profile[way])
+            )
+    return loads

@@ -113,7 +113,9 @@ class Messages:
 
 
 def messages(step: Transfer, here: Region, there: Region, tokens: int) -> Messages:
-    source_row, source_offset, target_row, target_offset, elements = _slices(step, here, there)
+    source_row, source_offset, target_row, target_offset, elements = _slices(
+        step.features, step.source.width, here.rows, there.rows
+    )
     if step.source.token_sharding and step.target.token_sharding:
         source_column, source_slot, target_column, target_slot, counts = _groups(
             step.source.token_sharding, step.target.token_sharding, tokens
@@ -137,14 +139,17 @@ def messages(step: Transfer, here: Region, there: Region, tokens: int) -> Messag
     )
 
 
-def _slices(step: Transfer, here: Region, there: Region) -> tuple[Ints, Ints, Ints, Ints, Ints]:
-    """The runs of features that share a source row and a target row."""
-    if step.features is None:
-        rows = np.arange(there.rows)
-        return rows * here.rows // there.rows, 0 * rows, rows, 0 * rows, 0 * rows + step.source.width
-    size, new_size = cdiv(step.features, here.rows), cdiv(step.features, there.rows)
-    starts = np.union1d(np.arange(0, step.features, size), np.arange(0, step.features, new_size))
-    return starts // size, starts % size, starts // new_size, starts % new_size, np.diff(starts, append=step.features)
+@lru_cache(maxsize=256)
+def _slices(features: int | None, width: int, rows: int, new_rows: int) -> tuple[Ints, Ints, Ints, Ints, Ints]:
+    """The runs of features that share a source row and a target row. A record is `width` wide."""
+    if features is None:
+        each = np.arange(new_rows)
+        return each * rows // new_rows, 0 * each, each, 0 * each, 0 * each + width
+    size, new_size = cdiv(features, rows), cdiv(features, new_rows)
+    edges = np.zeros(features, bool)
+    edges[::size] = edges[::new_size] = True
+    starts = np.flatnonzero(edges)
+    return *np.divmod(starts, size), *np.divmod(starts, new_size), np.append(starts[1:], features) - starts
 
 
 def _groups(source: TokenSharding, target: TokenSharding, tokens: int) -> tuple[Ints, Ints, Ints, Ints, Ints]:
