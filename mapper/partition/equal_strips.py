@@ -31,7 +31,8 @@ _SLACKS = (1.0, 1.25)
 """With many users, a stage is held to these multiples of an even part of the best latency."""
 _NEAR_FORECAST, _ABOVE_LEAST = (0.9, 1.0, 1.05, 1.1, 1.17, 1.25), (1, 1.1, 1.3, 1.6, 2.2, 3, 5)
 """For a request's time, a stage's load is held to these multiples of the forecast's, or without one of the least."""
-_FEWEST_BEAMS = 3
+_MANY_CLUSTERS = 64
+"""With more, real transfers seldom change which layout is best, and routing them takes most of the time."""
 _GOOD_ENOUGH, _WORTH_PLACING = 1.01, 1.025
 """A search that could gain less than the first is skipped. Real transfers may reorder layouts within the second."""
 
@@ -101,7 +102,8 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
         slowest = search.least_bottleneck() if problem.objective == "throughput" else np.inf
         return proposals((plan, _search(candidates, plan)[1]) for plan in search.plans(slowest)[: search.beams])
     # Once as if every transfer went to a neighbour of the same size, and once as if it crossed half the mesh.
-    found = cheapest(np.inf, 0, (problem.hardware.width + problem.hardware.height) / 2 * problem.hardware.hop_cycles)
+    far = (problem.hardware.width + problem.hardware.height) / 2 * problem.hardware.hop_cycles
+    found = cheapest(np.inf, *((0, far) if search.thorough else (0,)))
     quickest = min(found, key=lambda each: each.latency)
     if problem.passes * quickest.bottleneck > quickest.latency:
         # Users would queue at the slowest stage, so more and shorter stages serve each of them sooner.
@@ -141,8 +143,9 @@ class _EqualStripSearch:
         self._room = wafers * np.array([strips.wafer_length for strips in self._strips])
         costs, loads = candidates.profiles
         self._costs, self._loads = costs[:, usable], loads[:, usable]
-        self.beams = max(_FEWEST_BEAMS, 100 // len(candidates.clusters))
+        self.beams = max(3, 100 // len(candidates.clusters))
         """This many beam searches are worth their time."""
+        self.thorough = len(candidates.clusters) <= _MANY_CLUSTERS
         flight = link_latency_cycles(candidates.problem.hardware) if candidates.terms and wafers > 1 else 0.0
         self._crossing = flight * wafers / self._room
 
@@ -159,15 +162,14 @@ class _EqualStripSearch:
         return float(levels[high])
 
     def cheapest(self, slowest: float, stage_cost: float) -> list[tuple[_Plan, list[Slot]]]:
-        """Search the most promising strips. Large models skip those whose bound leaves little to gain."""
+        """Search the most promising strips. A large model skips what cannot gain, and places only its best layout."""
         found: list[tuple[float, _Plan, list[Slot]]] = []
-        thorough = self.beams > _FEWEST_BEAMS or stage_cost == _FEWEST_STAGES
+        thorough = self.thorough or stage_cost == _FEWEST_STAGES
         for plan in self.plans(slowest, stage_cost)[: self.beams]:
             if thorough or not found or plan.bound * _GOOD_ENOUGH < min(each[0] for each in found):
                 cost, slots = _search(self._candidates, plan)
                 found.append((cost, plan, slots))
-        least = min((each[0] for each in found), default=0)
-        return [(plan, slots) for cost, plan, slots in found if thorough or cost <= _GOOD_ENOUGH * least]
+        return [(plan, slots) for _, plan, slots in sorted(found, key=itemgetter(0))[: None if thorough else 1]]
 
     def for_requests(self, forecast: Forecast) -> list[tuple[_Plan, list[Slot]]]:
         """Trade the total cost against the largest load, by branch and bound over the strips and limits on the load."""
