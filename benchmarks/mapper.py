@@ -1,29 +1,61 @@
-"""How good the mapper's results are beside the baselines, and how long `map` takes.
+"""How good the mapper's results are, and how long its commands take.
 
-python benchmarks/mapper.py baselines [MODEL...]    modelled; by default on every built-in model
-python benchmarks/mapper.py speed                   measured, as whole commands
+python benchmarks/mapper.py bounds [MODEL...]       modelled: beside the lower bounds; by default every built-in model
+python benchmarks/mapper.py baselines [MODEL...]    modelled: beside first-fit and random placement
+python benchmarks/mapper.py experts [MODEL...]      modelled: what expert-parallel sub-regions would gain
+python benchmarks/mapper.py speed CHECKOUT          measured: whole commands, here and in another checkout
 """
 
-import json
 import os
 import subprocess
 import sys
-import tempfile
-import time
 from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
 
 from waferscale.api.setup import resolve
-from waferscale.mapper.driver import fewest_wafers, map_problem
+from waferscale.mapper.batching import request_time
+from waferscale.mapper.cost_model import least_cycles
+from waferscale.mapper.driver import Mapper, fewest_wafers, map_problem
+from waferscale.mapper.lowering.builder import Builder, Pass
 from waferscale.mapper.lowering.lower import decode_program
-from waferscale.mapper.problem import MappingProblem
+from waferscale.mapper.lowering.rules import build
+from waferscale.mapper.problem import MappingProblem, Shard
+from waferscale.mapper.stage_model import model_of
 from waferscale.models.catalog import builtin_names
+from waferscale.models.ops import Experts
 from waferscale.wafer.analysis.timing import time_pass
+from waferscale.wafer.ir.program import Region
 
 REPEATS = 3
+COMMANDS = (
+    "map llama-3.1-70b --wafers auto",
+    "map kimi-k2 --wafers auto",
+    "plan llama-3.1-70b --batch 16",
+    "compare llama-3.1-70b",
+)
+BASELINES = ("gpt2", "llama-3.1-8b", "llama-3.1-70b", "qwen3-32b", "mixtral-8x7b", "gpt-oss-120b")
+MOES = ("gpt-oss-120b", "qwen3-30b-a3b", "mixtral-8x7b")
+
+
+def bounds(names: list[str]) -> None:
+    """Compare the `latency` objective with its lower bound, on the fewest wafers and on a quarter more."""
+    print("| Model | Wafers by bytes | Fewest that fit | Bound, cycles | On the fewest | On a quarter more |")
+    print("|---" + "|--:" * 5 + "|")
+    for name in names or builtin_names():
+        mapper = Mapper(problem := resolve(name, {}).problem)
+        fewest, bound = mapper.wafers(None), least_cycles(problem, problem.context)
+        mappings = (mapper.map(wafers) for wafers in (fewest, -(-5 * fewest // 4)))
+        gaps = [model_of(each).use(1, problem.context).by_cause.sum() / bound for each in mappings]
+        print(
+            f"| {name} | {problem.least_wafers} | {fewest} | {bound:,.0f} | {gaps[0]:.2f}x | {gaps[1]:.2f}x |",
+            flush=True,
+        )
 
 
 def measure(problem: MappingProblem) -> float:
-    """The job's own objective."""
+    """Give the value of the problem's own objective."""
     mapping = map_problem(problem)
     if problem.objective == "cores":
         return mapping.cores
@@ -38,7 +70,7 @@ def baselines(names: list[str]) -> None:
         "| first-fit | random |"
     )
     print("|---" + "|--:" * 9 + "|")
-    for name in names or builtin_names():
+    for name in names or BASELINES:
         problem = resolve(name, {"wafers": "auto"}).problem
         wafers = fewest_wafers(replace(problem, strategy="first-fit"))
         cells = [name, f"{fewest_wafers(problem)} ({wafers})"]
@@ -50,40 +82,79 @@ def baselines(names: list[str]) -> None:
         print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def command(*args: str) -> tuple[float, float, int]:
-    """The least seconds of a few runs, the peak gigabytes, and the wafers used."""
-    seconds = []
-    for _ in range(REPEATS):
-        with tempfile.TemporaryFile() as output:
-            start = time.perf_counter()
-            words = [sys.executable, "-P", "-c", "from waferscale.cli import main; main()", "map", *args, "--json"]
-            _, _, usage = os.wait4(subprocess.Popen(words, stdout=output).pid, 0)
-            seconds.append(time.perf_counter() - start)
-            output.seek(0)
-            wafers = json.load(output)["wafers"]
-    return min(seconds), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, wafers
+def expert_cycles(problem: MappingProblem, shard: Shard, region: Region, tokens: int, groups: int) -> float:
+    """Time a shard whose experts are divided among `groups` runs of the stage's columns, with even routing.
+
+    Every column has the input already, so a group runs its own hits on narrower columns. The pass waits for the busiest
+    group, and the last reduction still crosses the whole row.
+    """
+    op, rng = shard.op, np.random.default_rng(0)
+    picks = rng.random((500, tokens, op.experts)).argsort(axis=2)[..., : op.chosen] - shard.outer.start
+    held = (picks >= 0) & (picks < len(shard.outer))
+    hits = np.max([(held & (picks % groups == group)).sum(axis=(1, 2)) for group in range(groups)], axis=0)
+    whole, narrow = (
+        Builder(problem, 0, region.rows, columns, Pass(tokens, problem.context))
+        for columns in (region.columns, max(region.columns // groups, 1))
+    )
+    for b in (whole, narrow):
+        build(b, shard)
+    steps = [step for step in narrow.steps if step.per_hit] + [step for step in whole.steps if not step.per_hit]
+    counts = np.bincount(hits) / len(hits)
+    return sum(
+        share * step.cost(whole.context._replace(trace={shard.name: count})).busy_cycles
+        for count, share in enumerate(counts)
+        for step in steps
+        if share
+    )
 
 
-def speed() -> None:
-    print("| `map MODEL --dtype fp16 --wafers auto` | Wafers | Seconds | Peak GB |\n|---|--:|--:|--:|")
-    for model in (
-        ["llama-3.1-8b"],
-        ["llama-3.1-8b", "--set", "num_hidden_layers=320"],
-        ["llama-3.1-70b"],
-        ["llama-3.1-70b", "--set", "num_hidden_layers=800"],
-        ["llama-3.1-405b"],
-        ["deepseek-v3"],
-        ["kimi-k2"],
-    ):
-        seconds, gigabytes, wafers = command(*model, "--dtype", "fp16", "--wafers", "auto")
-        print(f"| `{' '.join(model)}` | {wafers} | {seconds:.1f} | {gigabytes:.2f} |", flush=True)
+def experts(names: list[str]) -> None:
+    """Give each stage of a mapping its best count of groups. The shapes stay, and no SRAM is charged for the change."""
+    print(
+        "| Model | Users | Wafers | Microbatch | Experts' part of a pass | Experts | Whole pass |\n|---"
+        + "|--:" * 6
+        + "|"
+    )
+    for name in names or MOES:
+        for users in (1, 128):
+            mapper = Mapper(problem := resolve(name, {"batch": users, "objective": "request"}).problem)
+            time = request_time(mapping := mapper.map(wafers := mapper.wafers(None) + 1))
+            tokens, known, now, best = time.batching.microbatch, {}, 0.0, 0.0
+            for stage in mapping.stages:
+                for shard in (each for each in stage.shards if isinstance(each.op, Experts)):
+                    if (key := (shard.kind, stage.region.rows, stage.region.columns)) not in known:
+                        counts = [count for count in (1, 2, 4, 8, 16, 32) if count <= len(shard.outer)]
+                        known[key] = [expert_cycles(problem, shard, stage.region, tokens, count) for count in counts]
+                    now, best = now + known[key][0], best + min(known[key])
+            gains = f"{now / best:.2f}x | {time.latency / (time.latency - now + best):.2f}x"
+            print(f"| {name} | {users} | {wafers} | {tokens} | {now / time.latency:.0%} | {gains} |", flush=True)
+
+
+def run(line: str, checkout: Path) -> tuple[float, float]:
+    """Give a command's seconds of processor time, start-up included, and its peak gigabytes."""
+    words = [sys.executable, "-P", "-c", "from waferscale.cli import main; main()", *line.split()]
+    environment = {**os.environ, "PYTHONPATH": str(checkout / "src"), "OPENBLAS_NUM_THREADS": "1"}
+    process = subprocess.Popen(words, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"`{line}` failed in {checkout}.")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def speed(other: Path) -> None:
+    """The two checkouts take turns, and each keeps the best of a few runs."""
+    print("| Command | Other, s | This, s | Speed-up | Peak GB |\n|---|--:|--:|--:|--:|")
+    for line in COMMANDS:
+        runs = [[run(line, checkout) for checkout in (other, Path(__file__).parent.parent)] for _ in range(REPEATS)]
+        (before, _), (after, gigabytes) = np.min(runs, axis=0)
+        print(f"| `{line}` | {before:.2f} | {after:.2f} | {before / after:.2f}x | {gigabytes:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["baselines", *models]:
-            baselines(models)
-        case ["speed"]:
-            speed()
+        case ["bounds" | "baselines" | "experts" as name, *models]:
+            {"bounds": bounds, "baselines": baselines, "experts": experts}[name](models)
+        case ["speed", checkout]:
+            speed(Path(checkout))
         case _:
             sys.exit(__doc__)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from itertools import product
 
 from waferscale.common.limits import MAX_WAFERS
 from waferscale.mapper.batching import best_batching
@@ -28,6 +29,7 @@ _TOLERANCE = 1.02
 _STRIDE = 12
 """Very many wafers are compared with a twelfth fewer, as one makes too little difference."""
 _SMALL_MESH, _FEW_WAFERS = 64, 8
+"""Up to this side and this many wafers, mapping is quick, and a stage is too coarse a unit for a close forecast."""
 
 
 class Mapper:
@@ -36,6 +38,9 @@ class Mapper:
     def __init__(self, problem: MappingProblem, partitioners: Sequence[Partitioner] = PARTITIONERS) -> None:
         self.problem, self._partitioners = problem.partitioned, partitioners
         self._best: dict[int, Proposal] = {}
+        self._narrower = cache(
+            lambda objective, size: Mapper(replace(self.problem, objective=objective, microbatch=size), partitioners)
+        )
 
     def map(self, wafers: int | None) -> Mapping:
         """Give the best of the partitioners' proposals on at most these wafers, or on the fewest. Raises `NoFit`."""
@@ -138,14 +143,14 @@ class Mapper:
         fewer = min(wafers - max(1, wafers // _STRIDE), best.mapping.wafers)
         if fewer and (small or _TOLERANCE * self.forecast(fewer) < best.goal) and self.fits(fewer):
             yield self._propose(fewer)
-        for other in self._narrower if small else ():
-            rival = other._propose(wafers)
-            mapping = Mapping(problem, rival.mapping.stages)
-            yield replace(rival, mapping=mapping, goal=best_batching(mapping).cycles)
-
-    @cached_property
-    def _narrower(self) -> list["Mapper"]:
-        return [Mapper(replace(self.problem, objective=each), self._partitioners) for each in ("latency", "throughput")]
+        if not small:
+            return
+        sizes = {problem.microbatch, max(problem.microbatch, best_batching(best.mapping).batching.microbatch)}
+        for objective, size in product(("latency", "throughput"), sorted(sizes)):
+            if (other := self._narrower(objective, size)).fits(wafers):
+                rival = other._propose(wafers)
+                mapping = Mapping(problem, rival.mapping.stages)
+                yield replace(rival, mapping=mapping, goal=best_batching(mapping).cycles)
 
 
 mapper_of = lru_cache(maxsize=1)(Mapper)

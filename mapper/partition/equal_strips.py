@@ -8,23 +8,21 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
 from heapq import heappop, heappush
 from operator import itemgetter
 
 import numpy as np
 
-from waferscale.mapper.partition.candidates import CandidateStages, Floats
+from waferscale.mapper.partition.beam import BeamPlan, Guide, StageOptions, beam_search, relax, thin
+from waferscale.mapper.partition.candidates import CandidateStages
 from waferscale.mapper.partition.refine import refine
 from waferscale.mapper.partition.relaxation import Forecast
 from waferscale.mapper.partition.scoring import Proposal, from_layout
-from waferscale.mapper.partition.strips import NEVER, EqualStrips, Slot, advance
+from waferscale.mapper.partition.strips import NEVER, Slot, advance
 from waferscale.wafer.ir.cost import link_latency_cycles
 from waferscale.wafer.ir.memory import Ints, cdiv
 
-_MULTIPLIERS = np.array([0, *2.0 ** np.arange(-7, 9)])
-"""Lagrange multipliers on length, in units of the least cost over all the strips' length."""
 _FEWEST_STAGES = 1e9
 """This cost for each stage outweighs all else."""
 _SLACKS = (1.0, 1.25)
@@ -35,41 +33,6 @@ _MANY_CLUSTERS = 64
 """With more, real transfers seldom change which layout is best, and routing them takes most of the time."""
 _GOOD_ENOUGH, _WORTH_PLACING = 1.01, 1.025
 """A search that could gain less than the first is skipped. Real transfers may reorder layouts within the second."""
-
-
-@dataclass(frozen=True)
-class _Options:
-    """[kind, strips, option]: a few lengths for each candidate stage, from its shortest to its cheapest."""
-
-    length: Ints
-    cost: Floats
-
-
-@dataclass(frozen=True)
-class _Guide:
-    """For each cut: the latest position that can still finish, and what bounds the cost of finishing."""
-
-    latest: Ints
-    usable_end: Ints
-    multipliers: Floats
-    relaxed: Floats
-    crossing: float
-    """The flights between wafers come to this much for each core of length."""
-
-    def remaining_cost(self, cut: int, position: Ints) -> Floats:
-        bounds = self.relaxed[cut] - np.outer(self.usable_end[cut] - position, self.multipliers)
-        return np.asarray(bounds.max(axis=1))
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """A beam search that could be run, and a lower bound on the cost that it would find."""
-
-    strips: EqualStrips
-    options: _Options
-    guide: _Guide
-    slowest: float
-    bound: float
 
 
 def _length_needed(candidates: CandidateStages, lengths: Ints, strip_length: Ints) -> Ints:
@@ -87,7 +50,7 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
         return []
     problem, search = candidates.problem, _EqualStripSearch(candidates, wafers)
 
-    def proposals(found: Iterable[tuple[_Plan, list[Slot]]]) -> list[Proposal]:
+    def proposals(found: Iterable[tuple[BeamPlan, list[Slot]]]) -> list[Proposal]:
         layouts = (tuple(refine(candidates, plan.strips.fill(slots), plan.slowest)) for plan, slots in found)
         return [from_layout(candidates, list(layout)) for layout in dict.fromkeys(layouts)]
 
@@ -100,7 +63,7 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
         return proposals(search.for_requests(candidates.forecast))
     if problem.objective != "latency":
         slowest = search.least_bottleneck() if problem.objective == "throughput" else np.inf
-        return proposals((plan, _search(candidates, plan)[1]) for plan in search.plans(slowest)[: search.beams])
+        return proposals((plan, beam_search(candidates, plan)[1]) for plan in search.plans(slowest)[: search.beams])
     # Once as if every transfer went to a neighbour of the same size, and once as if it crossed half the mesh.
     far = (problem.hardware.width + problem.hardware.height) / 2 * problem.hardware.hop_cycles
     found = cheapest(np.inf, *((0, far) if search.thorough else (0,)))
@@ -161,17 +124,17 @@ class _EqualStripSearch:
             low, high = (low, middle) if fits else (middle, high)
         return float(levels[high])
 
-    def cheapest(self, slowest: float, stage_cost: float) -> list[tuple[_Plan, list[Slot]]]:
+    def cheapest(self, slowest: float, stage_cost: float) -> list[tuple[BeamPlan, list[Slot]]]:
         """Search the most promising strips. A large model skips what cannot gain, and places only its best layout."""
-        found: list[tuple[float, _Plan, list[Slot]]] = []
+        found: list[tuple[float, BeamPlan, list[Slot]]] = []
         thorough = self.thorough or stage_cost == _FEWEST_STAGES
         for plan in self.plans(slowest, stage_cost)[: self.beams]:
             if thorough or not found or plan.bound * _GOOD_ENOUGH < min(each[0] for each in found):
-                cost, slots = _search(self._candidates, plan)
+                cost, slots = beam_search(self._candidates, plan)
                 found.append((cost, plan, slots))
         return [(plan, slots) for _, plan, slots in sorted(found, key=itemgetter(0))[: None if thorough else 1]]
 
-    def for_requests(self, forecast: Forecast) -> list[tuple[_Plan, list[Slot]]]:
+    def for_requests(self, forecast: Forecast) -> list[tuple[BeamPlan, list[Slot]]]:
         """Trade the total cost against the largest load, by branch and bound over the strips and limits on the load."""
         least = self.least_bottleneck()
         if forecast.load < np.inf:
@@ -184,14 +147,14 @@ class _EqualStripSearch:
 
         # A limit is a bound by itself, and is only expanded into its plans when its turn comes.
         order = itertools.count()
-        queue: list[tuple[float, int, float | _Plan]] = [(each, next(order), each) for each in sorted(limits)]
-        found: list[tuple[float, _Plan, list[Slot]]] = []
+        queue: list[tuple[float, int, float | BeamPlan]] = [(each, next(order), each) for each in sorted(limits)]
+        found: list[tuple[float, BeamPlan, list[Slot]]] = []
         while queue and len(found) < 2 * self.beams:
             bound, _, item = heappop(queue)
             if found and bound * _GOOD_ENOUGH >= min(each[0] for each in found):
                 break
-            if isinstance(item, _Plan):
-                cost, slots = _search(self._candidates, item)
+            if isinstance(item, BeamPlan):
+                cost, slots = beam_search(self._candidates, item)
                 found.append((cycles(cost, item.slowest), item, slots))
             else:
                 for plan in self.plans(item):
@@ -199,121 +162,28 @@ class _EqualStripSearch:
         found.sort(key=itemgetter(0))
         return [(plan, slots) for time, plan, slots in found[: self.beams] if time <= _WORTH_PLACING * found[0][0]]
 
-    def plans(self, slowest: float = np.inf, stage_cost: float = 0.0) -> list[_Plan]:
+    def plans(self, slowest: float = np.inf, stage_cost: float = 0.0) -> list[BeamPlan]:
         """Rank the choices of strips, with no stage's load over `slowest`, at `stage_cost` a stage."""
         candidates, room = self._candidates, self._room
         costs = self._costs if slowest == np.inf else np.where(self._loads <= slowest, self._costs, np.inf)
-        options = _thin(costs, candidates.sizes, 64 if len(candidates.clusters) <= 16 else 14)
-        options = _Options(options.length, options.cost + stage_cost)
+        options = thin(costs, candidates.sizes, 64 if len(candidates.clusters) <= 16 else 14)
+        options = StageOptions(options.length, options.cost + stage_cost)
         least = options.length[..., 0]
         # The ends of strips that even the tightest packing leaves empty are no use to any other.
         both = np.append(self._strip_length, np.full_like(room, 4 * NEVER))
         needed, unbroken = np.hsplit(_length_needed(candidates, np.hstack([least, least]), both), 2)
         latest, end = room - needed, room - needed + unbroken
-        multipliers, relaxed = _relax(candidates, options, room, self._crossing)
+        multipliers, relaxed = relax(candidates, options, room, self._crossing)
         relaxed += (self._crossing * (needed - unbroken))[..., None]
         bound = np.where(latest[0] >= 0, (relaxed[0] - multipliers * end[0][:, None]).max(axis=1), np.inf)
         return [
-            _Plan(
+            BeamPlan(
                 self._strips[at],
-                _Options(options.length[:, at], options.cost[:, at]),
-                _Guide(latest[:, at], end[:, at], multipliers[at], relaxed[:, at], self._crossing[at]),
+                StageOptions(options.length[:, at], options.cost[:, at]),
+                Guide(latest[:, at], end[:, at], multipliers[at], relaxed[:, at], self._crossing[at]),
                 slowest,
                 float(bound[at]),
             )
             for at in np.argsort(bound, kind="stable")
             if bound[at] < np.inf
         ]
-
-
-def _thin(costs: Floats, sizes: Ints, count: int) -> _Options:
-    first, best = np.isfinite(costs).argmax(axis=2)[..., None], costs.argmin(axis=2)[..., None]
-    count = min(count, len(sizes))
-    # Closer together at the short end, where a little length buys the most.
-    steps = np.arange(count)
-    index = np.minimum(
-        first + np.maximum(steps, ((best - first) * (steps / max(count - 1, 1)) ** 1.5).astype(np.int64)), best
-    )
-    # Each option falls back to the cheapest length that is no longer.
-    cheapest = np.minimum.accumulate(costs, axis=2)
-    improves = np.concatenate([cheapest[..., :1] < np.inf, cheapest[..., 1:] < cheapest[..., :-1]], axis=2)
-    where = np.maximum.accumulate(improves * np.arange(costs.shape[2], dtype=np.int16), axis=2)
-    index = np.take_along_axis(where, index, axis=2).astype(np.int64)
-    cost = np.take_along_axis(costs, index, axis=2).astype(np.float64)
-    return _Options(np.where(np.isfinite(cost), sizes[index], NEVER), cost)
-
-
-def _relax(candidates: CandidateStages, options: _Options, room: Ints, crossing: Floats) -> tuple[Floats, Floats]:
-    """Give the multipliers [strips, m], and [cut, strips, m]: each remainder's least cost + multiplier x length."""
-
-    def backwards(each: Floats) -> Floats:
-        rest = np.zeros((len(candidates.clusters) + 1, *each.shape[1:]))
-        for start in reversed(range(len(candidates.clusters))):
-            rest[start] = (each[candidates.kinds[start]] + rest[candidates.ends[start]]).min(axis=0, initial=np.inf)
-        return rest
-
-    free = backwards(options.cost.min(axis=2))[0]
-    multipliers = np.outer(np.where(np.isfinite(free), free, 0) / room, _MULTIPLIERS)
-    each = np.stack(
-        [(options.cost + options.length * price[:, None]).min(axis=2) for price in multipliers.T + crossing], axis=2
-    )
-    return multipliers, backwards(each)
-
-
-def _search(candidates: CandidateStages, plan: _Plan) -> tuple[float, list[Slot]]:
-    """Run the beam search, and give the cost and the stages."""
-    count, room, options, guide = len(candidates.clusters), plan.strips, plan.options, plan.guide
-    width = int(np.clip(1500 // count, 6, 256))
-    starts = np.repeat(np.arange(count), [len(ends) for ends in candidates.ends])
-    stops, kinds = np.concatenate(candidates.ends), np.concatenate(candidates.kinds)
-    order = np.argsort(stops, kind="stable")
-    arriving = np.split(order, np.searchsorted(stops[order], np.arange(1, count + 1)))
-
-    position, cost = np.zeros((count + 1, width), np.int64), np.full((count + 1, width), np.inf)
-    came_from = np.zeros((count + 1, width, 3), np.int64)
-    cost[0, 0] = 0
-    for stop in range(1, count + 1):
-        edges = arriving[stop]
-        if guide.latest[stop] < 0 or not len(edges):
-            continue
-        before, kind = starts[edges], kinds[edges]
-        at = advance(position[before][:, :, None], options.length[kind][:, None], room.length)
-        total = cost[before][:, :, None] + options.cost[kind][:, None]
-        live = np.flatnonzero((at <= guide.latest[stop]) & (total < np.inf))
-        if not len(live):
-            continue
-        live = live[_frontier(at.ravel()[live], total.ravel()[live])]
-        places, costs = at.ravel()[live], total.ravel()[live]
-        promise = costs + guide.crossing * places + guide.remaining_cost(stop, places)
-        keep = _diverse(promise, width)
-        position[stop, : len(keep)], cost[stop, : len(keep)] = places[keep], costs[keep]
-        edge, label, option = np.unravel_index(live[keep], at.shape)
-        came_from[stop, : len(keep)] = np.stack([edges[edge], label, option], axis=1)
-
-    final = cost[count] + guide.crossing * room.wafer_length * cdiv(position[count], room.wafer_length)
-    slots, stop, chosen = [], count, int(final.argmin())
-    while stop:
-        way, earlier, taken = map(int, came_from[stop, chosen])
-        slots.append(Slot(int(starts[way]), stop, int(kinds[way]), int(options.length[kinds[way], taken])))
-        stop, chosen = int(starts[way]), earlier
-    return float(final.min()), slots[::-1]
-
-
-def _frontier(position: Ints, cost: Floats) -> Ints:
-    """By rising position, the pairs that are cheaper than every earlier one."""
-    places = position - position.min()
-    cheapest = np.full(places.max() + 1, np.inf)
-    np.minimum.at(cheapest, places, cost)
-    best = np.flatnonzero(cost == cheapest[places])
-    best = best[np.unique(places[best], return_index=True)[1]]
-    return best[cost[best] < np.minimum.accumulate(np.concatenate([[np.inf], cost[best][:-1]]))]
-
-
-def _diverse(promise: Floats, width: int) -> Ints:
-    """The most promising pair from each of `width` stretches of the frontier around the very best."""
-    if len(promise) <= width:
-        return np.arange(len(promise))
-    near = np.sort(np.argsort(promise)[: 4 * width])
-    edges = np.arange(width + 1) * len(near) // width
-    stretch = np.searchsorted(edges, np.arange(len(near)), side="right")
-    return near[np.lexsort((promise[near], stretch))[edges[:-1]]]

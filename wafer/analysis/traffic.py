@@ -92,7 +92,7 @@ def link_bytes(passes: Sequence[Passes], wafer: int) -> NDArray[np.int64]:
     """[direction, y, x]: the bytes on the link that leaves each core of a wafer."""
     hardware = passes[0].program.hardware
     loads = [each.draw(np.arange(each.lines)) for each in _loads(_gather(passes)[0][wafer], hardware)]
-    return np.rint(np.array([*loads[:2], loads[2].T, loads[3].T]) * hardware.wavelet_bytes).astype(np.int64)
+    return np.array([np.rint(each * hardware.wavelet_bytes) for each in (*loads[:2], loads[2].T, loads[3].T)], np.int64)
 
 
 def _gather(passes: Sequence[Passes]) -> tuple[dict[int, LinkDemand], dict[tuple[str, str], NDArray[np.float64]], int]:

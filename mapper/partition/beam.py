@@ -1,0 +1,141 @@
+"""The beam search over the cuts and the stages' lengths, and the Lagrangian bound that guides it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from waferscale.mapper.partition.candidates import CandidateStages, Floats
+from waferscale.mapper.partition.strips import NEVER, EqualStrips, Slot, advance
+from waferscale.wafer.ir.memory import Ints, cdiv
+
+_MULTIPLIERS = np.array([0, *2.0 ** np.arange(-7, 9)])
+"""Lagrange multipliers on length, in units of the least cost over all the strips' length."""
+
+
+@dataclass(frozen=True)
+class StageOptions:
+    """[kind, strips, option]: a few lengths for each candidate stage, from its shortest to its cheapest."""
+
+    length: Ints
+    cost: Floats
+
+
+@dataclass(frozen=True)
+class Guide:
+    """For each cut: the latest position that can still finish, and what bounds the cost of finishing."""
+
+    latest: Ints
+    usable_end: Ints
+    multipliers: Floats
+    relaxed: Floats
+    crossing: float
+    """The flights between wafers come to this much for each core of length."""
+
+    def remaining_cost(self, cut: int, position: Ints) -> Floats:
+        bounds = self.relaxed[cut] - np.outer(self.usable_end[cut] - position, self.multipliers)
+        return np.asarray(bounds.max(axis=1))
+
+
+@dataclass(frozen=True)
+class BeamPlan:
+    """A beam search that could be run, and a lower bound on the cost that it would find."""
+
+    strips: EqualStrips
+    options: StageOptions
+    guide: Guide
+    slowest: float
+    bound: float
+
+
+def thin(costs: Floats, sizes: Ints, count: int) -> StageOptions:
+    """Keep `count` lengths of each stage in each choice of strips, out of the costs [kind, strips, l]."""
+    first, best = np.isfinite(costs).argmax(axis=2)[..., None], costs.argmin(axis=2)[..., None]
+    count = min(count, len(sizes))
+    # Closer together at the short end, where a little length buys the most.
+    steps = np.arange(count)
+    index = np.minimum(
+        first + np.maximum(steps, ((best - first) * (steps / max(count - 1, 1)) ** 1.5).astype(np.int64)), best
+    )
+    # Each option falls back to the cheapest length that is no longer.
+    cheapest = np.minimum.accumulate(costs, axis=2)
+    improves = np.concatenate([cheapest[..., :1] < np.inf, cheapest[..., 1:] < cheapest[..., :-1]], axis=2)
+    where = np.maximum.accumulate(improves * np.arange(costs.shape[2], dtype=np.int16), axis=2)
+    index = np.take_along_axis(where, index, axis=2).astype(np.int64)
+    cost = np.take_along_axis(costs, index, axis=2).astype(np.float64)
+    return StageOptions(np.where(np.isfinite(cost), sizes[index], NEVER), cost)
+
+
+def relax(candidates: CandidateStages, options: StageOptions, room: Ints, crossing: Floats) -> tuple[Floats, Floats]:
+    """Give the multipliers [strips, m], and [cut, strips, m]: each remainder's least cost + multiplier x length."""
+
+    def backwards(each: Floats) -> Floats:
+        rest = np.zeros((len(candidates.clusters) + 1, *each.shape[1:]))
+        for start in reversed(range(len(candidates.clusters))):
+            rest[start] = (each[candidates.kinds[start]] + rest[candidates.ends[start]]).min(axis=0, initial=np.inf)
+        return rest
+
+    free = backwards(options.cost.min(axis=2))[0]
+    multipliers = np.outer(np.where(np.isfinite(free), free, 0) / room, _MULTIPLIERS)
+    each = np.stack(
+        [(options.cost + options.length * price[:, None]).min(axis=2) for price in multipliers.T + crossing], axis=2
+    )
+    return multipliers, backwards(each)
+
+
+def beam_search(candidates: CandidateStages, plan: BeamPlan) -> tuple[float, list[Slot]]:
+    """Run the beam search, and give the cost and the stages."""
+    count, room, options, guide = len(candidates.clusters), plan.strips, plan.options, plan.guide
+    width = int(np.clip(1500 // count, 6, 256))
+    starts = np.repeat(np.arange(count), [len(ends) for ends in candidates.ends])
+    stops, kinds = np.concatenate(candidates.ends), np.concatenate(candidates.kinds)
+    order = np.argsort(stops, kind="stable")
+    arriving = np.split(order, np.searchsorted(stops[order], np.arange(1, count + 1)))
+
+    position, cost = np.zeros((count + 1, width), np.int64), np.full((count + 1, width), np.inf)
+    came_from = np.zeros((count + 1, width, 3), np.int64)
+    cost[0, 0] = 0
+    for stop in range(1, count + 1):
+        edges = arriving[stop]
+        if guide.latest[stop] < 0 or not len(edges):
+            continue
+        before, kind = starts[edges], kinds[edges]
+        at = advance(position[before][:, :, None], options.length[kind][:, None], room.length)
+        total = cost[before][:, :, None] + options.cost[kind][:, None]
+        live = np.flatnonzero((at <= guide.latest[stop]) & (total < np.inf))
+        if not len(live):
+            continue
+        live = live[_frontier(at.ravel()[live], total.ravel()[live])]
+        places, costs = at.ravel()[live], total.ravel()[live]
+        promise = costs + guide.crossing * places + guide.remaining_cost(stop, places)
+        keep = _diverse(promise, width)
+        position[stop, : len(keep)], cost[stop, : len(keep)] = places[keep], costs[keep]
+        edge, label, option = np.unravel_index(live[keep], at.shape)
+        came_from[stop, : len(keep)] = np.stack([edges[edge], label, option], axis=1)
+
+    final = cost[count] + guide.crossing * room.wafer_length * cdiv(position[count], room.wafer_length)
+    slots, stop, chosen = [], count, int(final.argmin())
+    while stop:
+        way, earlier, taken = map(int, came_from[stop, chosen])
+        slots.append(Slot(int(starts[way]), stop, int(kinds[way]), int(options.length[kinds[way], taken])))
+        stop, chosen = int(starts[way]), earlier
+    return float(final.min()), slots[::-1]
+
+
+def _frontier(position: Ints, cost: Floats) -> Ints:
+    """By rising position, the pairs that are cheaper than every earlier one."""
+    places = position - position.min()
+    cheapest = np.full(places.max() + 1, np.inf)
+    np.minimum.at(cheapest, places, cost)
+    best = np.flatnonzero(cost == cheapest[places])
+    best = best[np.unique(places[best], return_index=True)[1]]
+    return best[cost[best] < np.minimum.accumulate(np.concatenate([[np.inf], cost[best][:-1]]))]
+
+
+def _diverse(promise: Floats, width: int) -> Ints:
+    """The most promising pair from each of `width` stretches of the frontier around the very best."""
+    if len(promise) <= width:
+        return np.arange(len(promise))
+    near = np.sort(np.argsort(promise)[: 4 * width])
+    edges = np.arange(width + 1) * len(near) // width
+    stretch = np.searchsorted(edges, np.arange(len(near)), side="right")
+    return near[np.lexsort((promise[near], stretch))[edges[:-1]]]
