@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +19,8 @@ from waferscale.wafer.ir.program import Program
 
 if TYPE_CHECKING:
     from waferscale.wafer.executor import Machine, Outcome
+
+_PASSES_AT_A_TIME = 8
 
 
 @dataclass(frozen=True)
@@ -56,23 +59,27 @@ class Decoder:
     def step(
         self, machine: Machine, ids: Sequence[int], sequences: Sequence[int], positions: Sequence[int], logits: bool
     ) -> Decoded:
-        passes, outcomes, position = [], [], max(positions)
-        for start in range(0, len(ids), self.microbatch):
-            part = slice(start, start + self.microbatch)
-            program = self.program(len(ids[part]), position)
-            outcomes.append(machine.run(program, ids[part], sequences[part], positions[part], logits=logits))
-            passes.append(Passes(program, trace=outcomes[-1].trace))
+        passes: list[Passes] = []
+        outcomes: list[Outcome] = []
+        position = max(positions)
+        parts = (slice(start, start + self.microbatch) for start in range(0, len(ids), self.microbatch))
+        inputs = [(ids[part], sequences[part], positions[part]) for part in parts]
+        for tokens, alike in groupby(inputs, lambda each: len(each[0])):
+            program = self.program(tokens, position)
+            done = machine.run_together(program, list(alike), logits=logits)
+            outcomes += done
+            passes += (Passes(program, trace=outcome.trace) for outcome in done)
         return Decoded(position, Phase(tuple(passes), min(self.microbatch, len(ids))), tuple(outcomes))
 
 
 def prefill(machine: Machine, phase: Phase, sequence: int, ids: Sequence[int]) -> Iterator[tuple[Program, Outcome]]:
-    """Run a `prefill_phase` of these ids, a pass for each item taken."""
+    """Run a `prefill_phase` of these ids, a few passes at a time, and yield each."""
     start = 0
     for run in phase.passes:
-        for _ in range(run.count):
-            stop = start + run.program.tokens
-            yield (
-                run.program,
-                machine.run(run.program, ids[start:stop], [sequence] * (stop - start), range(start, stop)),
-            )
-            start = stop
+        size = run.program.tokens
+        chunks = [range(first, first + size) for first in range(start, start + run.count * size, size)]
+        inputs = [(ids[chunk.start : chunk.stop], [sequence] * size, chunk) for chunk in chunks]
+        for first in range(0, run.count, _PASSES_AT_A_TIME):
+            for outcome in machine.run_together(run.program, inputs[first : first + _PASSES_AT_A_TIME]):
+                yield run.program, outcome
+        start += run.count * size

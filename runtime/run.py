@@ -39,6 +39,8 @@ from waferscale.wafer import executor
 from waferscale.wafer.ir.memory import BITS
 
 _TOP_LOGITS = 8
+_PADDING_BYTES = 100_000_000
+"""Less padding than this is not worth compiling kernels for packed panels."""
 
 
 class OwnHead(InputError):
@@ -87,7 +89,7 @@ def execute(
         decoder.program(decoder.microbatch, span - 1),
         *(r.program for p in prefills.values() for r in p.passes),
     ]
-    host_bytes = executor.host_bytes(programs)
+    host_bytes = executor.host_bytes(programs, _PADDING_BYTES)
     check_memory(host_bytes, spilled=spill is not None)
     folder = None if request.random_weights else _weights_folder(model)
     weights = open_checkpoint(folder, model.spec) if folder else _random_weights(model, problem.seed)
@@ -97,7 +99,9 @@ def execute(
 
     with (
         executor.when_compiling(lambda: progress("Compiling the kernels, which happens once", 0)),
-        executor.Machine(programs[0], spill=None if spill is None else Path(spill)) as machine,
+        executor.Machine(
+            programs[0], spill=None if spill is None else Path(spill), padding_bytes=_PADDING_BYTES
+        ) as machine,
     ):
         for early in programs[:2]:  # Compile now: once text is streaming, no progress is shown.
             machine.prepare(early)

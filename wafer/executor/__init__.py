@@ -7,12 +7,13 @@ from waferscale.wafer.executor.counters import Moved
 from waferscale.wafer.executor.sram import host_bytes
 
 if TYPE_CHECKING:
-    from waferscale.wafer.executor.machine import Machine, Outcome
+    from waferscale.wafer.executor.machine import Machine
+    from waferscale.wafer.executor.passes import Outcome
     from waferscale.wafer.kernels.compiler import when_compiling
 
 __all__ = ["Machine", "Moved", "Outcome", "host_bytes", "when_compiling"]
 
-_NEED_NUMBA = {"Machine": "executor.machine", "Outcome": "executor.machine", "when_compiling": "kernels.compiler"}
+_NEED_NUMBA = {"Machine": "executor.machine", "Outcome": "executor.passes", "when_compiling": "kernels.compiler"}
 
 
 def __getattr__(name: str) -> Any:

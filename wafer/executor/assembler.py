@@ -1,6 +1,9 @@
 """Collects kernel calls as the interpreter's instructions."""
 
 import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,16 +30,23 @@ class Units(NamedTuple):
     kind: object = None
     rows: range = range(1)
     """The rows of a panel that the kernel runs on."""
-    only: int = 0
-    """If not zero, the address of a table that says which units take part."""
+    only: frozenset[int] | None = None
+    """The units that take part, if not all do."""
 
 
 ALONE = Units(1)
+_HOT_GROUPS = 200
+"""A call on fewer groups than this is not worth compiling a kernel for its sizes."""
 
 
 def view_of(array: NDArray[Any], dtype: str) -> tuple[int, ...]:
     """The words for an array whose first axes are panels and rows."""
     return array.ctypes.data, array.strides[1], array.strides[0], DTYPES.index(dtype)
+
+
+@lru_cache(maxsize=256)
+def _root_panels(lines: Group) -> frozenset[int]:
+    return frozenset(root // LANES for root in lines.roots)
 
 
 def matrix_of(tile: Tile) -> Matrix:
@@ -49,20 +59,26 @@ def matrix_of(tile: Tile) -> Matrix:
 class Assembler:
     """The instructions hold bare addresses, so they last only while the SRAM stays where it is."""
 
-    def __init__(self, sram: HostSram) -> None:
+    def __init__(self, sram: HostSram, beside: "Assembler | None" = None) -> None:
+        """Code that is to be interleaved with other code is assembled `beside` it, and counts the same rounds."""
         self.sram = sram
         self.words: list[int] = []
         self.hits = 0
         """While it is the address of a count of hits, new instructions depend on that count."""
         self.per_hit = False
-        self._turn = np.zeros(1, np.int64)
+        self.reused = False
+        """Code that runs many times may have kernels compiled for its sizes."""
+        self._turn: Ints = beside._turn if beside else np.zeros(1, np.int64)
         self.turn = self._turn.ctypes.data
         """The address of the round of the loop that is running."""
         self._views: dict[Buffer | None, tuple[int, ...]] = {None: (0, 0, 0, DTYPES.index(ABSENT))}
         self._tables: list[NDArray[Any]] = []
-        self._roots: dict[tuple[int, Group], int] = {}
+        self._taking_part: dict[tuple[int, frozenset[int]], int] = {}
+        self._tasks: list[int] = []
+        self._first_tasks: dict[Buffer, int] = {}
+        self.carried: set[Buffer] = set()
+        """These transient buffers hold values from one task to another, or from one round of a loop to the next."""
         self._links = [np.zeros((1, 1, 0), np.float32)] * 2
-        self._code = np.zeros(0, np.int64)
         self._task = 0
         self._kind: object = None
 
@@ -83,10 +99,7 @@ class Assembler:
         if roots_of and roots_of.axis == "y":
             units = units._replace(rows=range(roots_of.roots.start, roots_of.roots.stop))
         elif roots_of:
-            if (stage, roots_of) not in self._roots:
-                counts = np.bincount(np.array(roots_of.roots) // LANES, minlength=units.total)
-                self._roots[stage, roots_of] = self.keep(counts)
-            units, working = units._replace(only=self._roots[stage, roots_of]), min(working, roots_of.runs)
+            units, working = units._replace(only=_root_panels(roots_of)), min(working, roots_of.runs)
         self.emit(kernel, units, working * len(units.rows) * (cost + 8), *arguments)
 
     def links(self, values: int) -> tuple[int, ...]:
@@ -98,6 +111,26 @@ class Assembler:
         return view_of(self._links[0], "fp32")
 
     def emit(self, kernel: Kernel, units: Units, work: int, *arguments: Argument) -> None:
+        if units.kind is None or units.kind != self._kind:
+            self._task, self._kind = len(self.words), units.kind
+            self._tasks.append(self._task)
+        buffers = [each for each in arguments if isinstance(each, Buffer)]
+        for buffer in buffers:
+            if buffer.use == "buffers" and self._first_tasks.setdefault(buffer, self._task) != self._task:
+                self.carried.add(buffer)
+        if any(buffer.use != "buffers" and buffer.stage in self.sram.packed for buffer in buffers):
+            # The packed panel needs other machine code, so it gets an instruction of its own.
+            taking_part, last = units.only or frozenset(range(units.total)), {units.total - 1}
+            self._append(kernel, units._replace(only=taking_part - last), arguments)
+            self._append(kernel, units._replace(only=taking_part & last), list(map(self._packed, arguments)))
+        else:
+            self._append(kernel, units, arguments)
+        self.words[self._task + TASK] = len(self.words) - self._task
+        self.words[self._task + WORK] += work
+
+    def _append(self, kernel: Kernel, units: Units, arguments: Sequence[Argument]) -> None:
+        if units.only is not None and not units.only:
+            return
         words: list[int] = []
         for argument in arguments:
             if isinstance(argument, int):
@@ -111,13 +144,14 @@ class Assembler:
             else:
                 words.append(int(argument))
         rows = HEADER + kernel.offsets["rows"] if self.per_hit and "rows" in kernel.offsets else 0
-        if units.kind is None or units.kind != self._kind:
-            self._task, self._kind = len(self.words), units.kind
-        where = units.rows.start, units.rows.stop, units.only
-        header = HEADER + len(words), kernel.address(words), *where, self.hits, rows, 0, units.total, 0, 0, 0
+        hot = self.reused and units.total * len(units.rows) >= _HOT_GROUPS and not rows
+        where = units.rows.start, units.rows.stop, self._table_of(units.total, units.only) if units.only else 0
+        header = HEADER + len(words), kernel.address(words, hot), *where, self.hits, rows, 0, units.total, 0, 0, 0
         self.words += (*header, *words)
-        self.words[self._task + TASK] = len(self.words) - self._task
-        self.words[self._task + WORK] += work
+
+    def forget(self, buffer: Buffer) -> None:
+        """Note that nothing reads what a buffer holds now, as the next instruction overwrites it."""
+        self._first_tasks.pop(buffer, None)
 
     def barrier(self) -> int:
         """End the task at hand. Returns the word at which the next begins."""
@@ -127,12 +161,31 @@ class Assembler:
     def repeat(self, start: int, rounds: int) -> None:
         """Make a loop of the instructions from the barrier at word `start` on."""
         self.words[self._task + ROUNDS], self.words[self._task + BACK] = rounds, self._task - start
+        self.carried.update(buffer for buffer, task in self._first_tasks.items() if task >= start)
         self.barrier()
 
-    def run(self, start: int = 0, stop: int | None = None) -> None:
-        if len(self._code) != len(self.words):
-            self._code = np.array(self.words, np.int64)
-        interpret(self._code, start, len(self._code) if stop is None else stop, self._turn)
+    def interleaved(self, copies: Sequence["Assembler"]) -> Ints:
+        """Merge copies of this code, task by task. With N copies, the task at word w is then at word N x w."""
+        words = np.array([each.words for each in copies], np.int64)
+        tasks = np.array(self._tasks, np.int64)
+        words[0, tasks[:, None] + (TASK, WORK, BACK)] *= len(copies)
+        return np.concatenate([words[0, :0], *(words[:, a:b].ravel() for a, b in pairwise([*tasks, len(self.words)]))])
+
+    def run(self, code: Ints | None = None, start: int = 0, stop: int | None = None) -> None:
+        """Run these instructions, or part of some `interleaved` code."""
+        code = np.array(self.words, np.int64) if code is None else code
+        interpret(code, start, len(code) if stop is None else stop, self._turn)
+
+    def _table_of(self, total: int, only: frozenset[int]) -> int:
+        if (total, only) not in self._taking_part:
+            self._taking_part[total, only] = self.keep(np.array([unit in only for unit in range(total)]))
+        return self._taking_part[total, only]
+
+    def _packed(self, argument: Argument) -> Argument:
+        if not isinstance(argument, Buffer) or (part := self.sram.packed_of(argument)) is None:
+            return argument
+        address, row_bytes, _, code = view_of(part, argument.dtype)
+        return address, row_bytes, 0, code + (LANES - self.sram.packed[argument.stage]) * len(DTYPES)
 
     def _view(self, buffer: Buffer | None) -> tuple[int, ...]:
         assert buffer is not None

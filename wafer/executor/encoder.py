@@ -6,16 +6,17 @@ from itertools import groupby
 from math import gcd
 
 import numpy as np
+from numpy.typing import NDArray
 
 from waferscale.wafer.executor import patterns
-from waferscale.wafer.executor.assembler import ALONE, Assembler, Call, Units
+from waferscale.wafer.executor.assembler import ALONE, Assembler, Call, Units, view_of
 from waferscale.wafer.executor.calls import call_of, choice_of, matmul_call
 from waferscale.wafer.executor.counters import Account, BetweenStages, OnLines
 from waferscale.wafer.executor.handwritten import Handwritten
 from waferscale.wafer.executor.patterns import MessageTable
-from waferscale.wafer.executor.sram import HostSram, panels
+from waferscale.wafer.executor.sram import panels
 from waferscale.wafer.ir.memory import Buffer, Ints, cdiv
-from waferscale.wafer.ir.operations import KVUpdate, Routing, Scores
+from waferscale.wafer.ir.operations import KVUpdate, Normalise, Routing, Scores
 from waferscale.wafer.ir.operations.latent import CacheWrite
 from waferscale.wafer.ir.operations.recurrent import Convolve
 from waferscale.wafer.ir.program import Program, Step
@@ -34,17 +35,17 @@ from waferscale.wafer.ir.steps import (
 from waferscale.wafer.ir.steps.transfer import messages as messages_of
 from waferscale.wafer.kernels import LANES, elementwise, messages, multicasts, selection
 from waferscale.wafer.kernels.attention import Tokens
-from waferscale.wafer.kernels.lines import Lines
+from waferscale.wafer.kernels.lines import COMBINES, Lines
 from waferscale.wafer.kernels.matmul import Blocks
 from waferscale.wafer.kernels.multicasts import Side
 
-_UNIT_ELEMENTS = 64
+_LEAST_UNIT_ELEMENTS, _UNITS = 96, 8
 
 
-def _rows_together(elements: int) -> int:
+def _rows_together(elements: int, rows: int) -> int:
     """The rows in a unit of messages along x: enough for a long loop, and a whole number of transposed blocks."""
-    least = LANES // gcd(elements, LANES)
-    return int(cdiv(_UNIT_ELEMENTS, least * elements)) * least
+    least = 2 * LANES // gcd(elements, 2 * LANES) if elements < _LEAST_UNIT_ELEMENTS else 1
+    return int(max(cdiv(_LEAST_UNIT_ELEMENTS, least * elements), rows // (least * _UNITS))) * least
 
 
 def _only(step: Step) -> range | None:
@@ -52,9 +53,11 @@ def _only(step: Step) -> range | None:
 
 
 class Encoded:
-    def __init__(self, program: Program, sram: HostSram) -> None:
-        self.program = program
-        self.code = Assembler(sram)
+    def __init__(self, program: Program, code: Assembler) -> None:
+        self.program, self.code = program, code
+        code.reused = True
+        self.logits: list[tuple[HostRead, NDArray[np.float32]]] = []
+        """Each reading of logits comes with the [panel, 1, element, lane] to which it copies the first row's."""
         self.host_steps: list[tuple[int, HostWrite | HostRead | Callable[[], None]]] = []
         """Each host step comes with the word of the code before which it happens."""
         self.tallies: list[tuple[Account, Ints]] = []
@@ -65,8 +68,10 @@ class Encoded:
         self.sequences: int | None = None
         """How many the caches hold."""
         self.needs_one_sequence = False
+        self.overwrites_cache = False
+        """Whether a sliding window wraps round, so that a token takes the place of one that earlier tokens see."""
         self._tokens = Tokens(program.tokens, *(row.ctypes.data for row in self.facts))
-        self._regions = sram.regions
+        self._regions = code.sram.regions
         self._placed: dict[tuple[int, MessageTable, range], tuple[int, int]] = {}
         self._handwritten = Handwritten(self.code, self.tallies)
         for loop, (first, *others) in groupby(program.steps, lambda step: step.loop):
@@ -91,6 +96,10 @@ class Encoded:
                 self.sequences = min(held, self.sequences or held)
             elif isinstance(operation, CacheWrite | Convolve):
                 self.sequences = min(operation.batch, self.sequences or operation.batch)
+            if isinstance(operation, KVUpdate):
+                self.overwrites_cache |= operation.cache.shape[1] * self._regions[step.stage].rows < self.program.span
+            if isinstance(operation, Normalise) and operation.target is not operation.moments.source:
+                self.code.forget(operation.target)
         match step:
             case Compute():
                 call = call_of(step.operation, self._regions[step.stage], self._tokens, self.code.turn)
@@ -113,7 +122,10 @@ class Encoded:
                 self._kv_scatter(step)
             case Transfer():
                 self._transfer(step)
+            case HostRead(what="logits"):
+                self._read_logits(step)
             case HostWrite() | HostRead():
+                self.code.carried.update(step.reads(), step.writes())
                 self.host_steps.append((self.code.barrier(), step))
             case _:
                 raise TypeError(f"the executor does not know the step {type(step).__name__}")
@@ -131,6 +143,12 @@ class Encoded:
         """Run a kernel on every core, unless a step is given that is for the roots alone."""
         kernel, cost, arguments = call
         self.code.on_cores(stage, kernel, cost, *arguments, roots_of=step.roots_of if step else None)
+
+    def _read_logits(self, step: HostRead) -> None:
+        """Each panel hands its logits over as it gets them, so that it can go on while they are in the cache."""
+        units, size = self.code.panels_of(step.stage), step.source.elements
+        self.logits.append((step, lanes := np.zeros((units.total, 1, size, LANES), np.float32)))
+        self.code.emit(elementwise.convert, units, units.total * size, step.source, view_of(lanes, "fp32"), size)
 
     def _clear(self, buffer: Buffer) -> None:
         self._compute(buffer.stage, (elementwise.clear, buffer.elements, (buffer, buffer.elements)))
@@ -155,7 +173,7 @@ class Encoded:
             share, units = LANES, self.code.panels_of(stage)
         else:
             # A row of one buffer can share host memory with another row of an earlier one, so a task keeps to its own.
-            share = _rows_together(source.elements)
+            share = _rows_together(source.elements, only.stop)
             units = Units(cdiv(only.stop, share), (source, target, only))
         return units, Lines(
             *(table, variants, size, by_line, by_round, along_y, only.start, only.stop, only.step, share),
@@ -176,9 +194,11 @@ class Encoded:
         if not lines.messages:
             return
         work = len(range(lines.start, lines.stop, lines.step)) * lines.messages * (rows * source.width + 4)
-        ends, how = (rows, lines, source, source.width, target, target.width), messages.COMBINES.index(combine)
-        if lines.along_y and not lines.by_line:
-            self.code.emit(messages.send_along_y, units, work // LANES, *ends, how, ring)
+        ends, how = (rows, lines, source, source.width, target, target.width), COMBINES.index(combine)
+        if combine != "copy" and lines.along_y:
+            self.code.emit(messages.reduce_along_y, units, work // LANES, rows, lines, source, source.width, how)
+        elif lines.along_y and not lines.by_line:
+            self.code.emit(messages.send_along_y, units, work // LANES, *ends, ring)
         elif combine != "copy":
             reach = cdiv(pattern.cores, LANES), lines.messages // pattern.runs
             self.code.emit(messages.reduce_along_x, units, work // 2, rows, lines, source, source.width, *reach, how)
@@ -201,6 +221,9 @@ class Encoded:
         links, count = self.code.links(lines.messages * lines.stop * rows * width), lines.stop - lines.start
         self.code.emit(multicasts.launch_along_x, units, lines.messages * count * each, *common, *sender, links)
         self.code.barrier()
+        region = self._regions[target.stage]
+        if (count, pattern.cores, rows * width) == (region.rows, region.columns, target.elements):
+            self.code.forget(target)
         self.code.emit(multicasts.receive_along_x, units, units.total * count * each, *common, links, *receivers)
 
     def _reduce(self, step: Reduce) -> None:
@@ -209,8 +232,9 @@ class Encoded:
             self._send(pattern, buffer, buffer, buffer.tokens, _only(step), step.combine)
             return
         units, lines = self._place(pattern, buffer, buffer, _only(step))
-        work = 8 * lines.stop * lines.messages * buffer.elements
-        self.code.emit(messages.merge, units, work, buffer.tokens, buffer.width, lines, buffer)
+        if lines.messages:
+            work, reach = 2 * lines.stop * lines.messages * buffer.elements, (pattern.cores, step.group.cores - 1)
+            self.code.emit(messages.merge, units, work, buffer.tokens, buffer.width, lines, buffer, *reach)
 
     def _distributed_gemm(self, step: DistributedGemm) -> None:
         source, target = step.operation.source, step.operation.target
@@ -279,6 +303,8 @@ class Encoded:
     def _transfer(self, step: Transfer) -> None:
         source, target = step.source, step.target
         here, there = self._regions[source.stage], self._regions[target.stage]
+        if target.stage != source.stage + 1:
+            raise ValueError(f"{source.name} must go to the next stage")
         sent = messages_of(step, here, there, self.program.tokens)
         sides = []
         for end, buffer in ((sent.source, source), (sent.target, target)):

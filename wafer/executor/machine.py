@@ -1,55 +1,35 @@
 """The emulated mesh, as the host sees it: load weights, send ids, read ids."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from waferscale.wafer.executor import loader
 from waferscale.wafer.executor.assembler import Assembler, Units, view_of
-from waferscale.wafer.executor.counters import Account, Moved
-from waferscale.wafer.executor.encoder import Encoded
+from waferscale.wafer.executor.passes import Floats, Outcome, PassInput, PassRunner
 from waferscale.wafer.executor.sram import HostSram, panels
-from waferscale.wafer.hardware.spec import Hardware
-from waferscale.wafer.ir.collectives import root
-from waferscale.wafer.ir.memory import Buffer, Ints
-from waferscale.wafer.ir.program import Program, Trace
-from waferscale.wafer.ir.steps import HostRead, HostWrite
+from waferscale.wafer.ir.memory import Buffer
+from waferscale.wafer.ir.program import Program
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.elementwise import convert
 
-Floats: TypeAlias = NDArray[np.float32]
 _PROGRAMS_KEPT = 4
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What one pass gave, for each of its tokens."""
-
-    tokens: list[int]
-    """The chosen ids; none if the Program has no head."""
-    logits: Floats | None
-    trace: Trace
-    _hardware: Hardware = field(repr=False)
-    _tallies: list[tuple[Account, Ints]] = field(repr=False)
-
-    def moved(self) -> Moved:
-        """Route the messages of the pass over the links."""
-        return Moved(self._hardware, self._tallies)
 
 
 class Machine:
     """The cores of a mapping, with their SRAM. It runs any Program of that mapping, and the cache lasts between them.
 
-    With `spill`, a temporary file in that folder backs the SRAM.
+    With `spill`, a temporary file in that folder backs the SRAM. If the weights and the cache would have more than
+    `padding_bytes` of padding, narrow stages are packed, which is only for Programs that never send either.
     """
 
-    def __init__(self, program: Program, *, spill: Path | None = None) -> None:
-        self._open: HostSram | None = HostSram(program, spill)
-        self._encoded: dict[int, Encoded] = {}
+    def __init__(self, program: Program, *, spill: Path | None = None, padding_bytes: float = math.inf) -> None:
+        self._open: HostSram | None = HostSram(program, spill, padding_bytes)
+        self._encoded: dict[int, PassRunner] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -86,7 +66,10 @@ class Machine:
 
     def peek(self, buffer: Buffer) -> Floats:
         """[rows, columns, *shape]: weights, cache, or a buffer of the latest Program. Scales are not applied."""
-        return self._peek(buffer, self._sram.regions[buffer.stage].rows)
+        region = self._sram.regions[buffer.stage]
+        lanes = np.empty((panels(region), region.rows, buffer.elements, LANES), np.float32)
+        self._convert(buffer, view_of(lanes, "fp32"), lanes)
+        return lanes.transpose(1, 0, 3, 2).reshape(region.rows, -1, *buffer.shape)[:, : region.columns]
 
     def poke(self, buffer: Buffer, values: ArrayLike) -> None:
         """Round values, which broadcast to [rows, columns, *shape], into a buffer."""
@@ -105,7 +88,7 @@ class Machine:
         kept, self._encoded = self._encoded, {}  # their addresses are void once the SRAM moves, or fails to
         if not self._sram.admit(program):
             self._encoded = dict(list(kept.items())[1 - _PROGRAMS_KEPT :])
-        self._encoded[id(program)] = Encoded(program, self._sram)
+        self._encoded[id(program)] = PassRunner(program, self._sram)
 
     def run(
         self,
@@ -117,84 +100,15 @@ class Machine:
         logits: bool = False,
     ) -> Outcome:
         """One pass. For each of its tokens: the id, the sequence whose cache it joins, and its position there."""
-        self.prepare(program)
-        encoded = self._encoded[id(program)]
-        _describe_pass(encoded, ids, sequences, positions)
-        for _, tally in encoded.tallies:
-            tally.fill(0)
-        chosen: list[int] = []
-        parts: list[tuple[int, Floats]] = []
-        done = 0
-        for stop, step in encoded.host_steps:
-            if isinstance(step, HostRead) and step.what == "logits" and not logits:
-                continue
-            encoded.code.run(done, stop)
-            done = stop
-            if callable(step):
-                step()
-            elif isinstance(step, HostWrite):
-                self._write_ids(step, np.asarray(ids if step.what == "tokens" else positions) + step.offset)
-            elif step.what == "token":
-                chosen = self._read_tokens(step)
-            else:
-                by_column = self._peek(step.source, 1)[0, :, : program.tokens]
-                parts.append((step.start, np.hstack(list(by_column))[:, : step.stop - step.start]))
-        encoded.code.run(done)
-        for (_, route), (_, disagreed) in encoded.counts.items():
-            if disagreed:
-                raise ValueError(f"the cores of a stage hold different routes in {route.name}")
-        return Outcome(
-            chosen,
-            np.hstack([part for _, part in sorted(parts, key=lambda part: part[0])]) if parts else None,
-            {key: int(hits) for (key, _), (hits, _) in encoded.counts.items()},
-            program.hardware,
-            [(account, tally.copy()) for account, tally in encoded.tallies],
-        )
+        return self.run_together(program, [(ids, sequences, positions)], logits=logits)[0]
 
-    def _peek(self, buffer: Buffer, rows: int) -> Floats:
-        region = self._sram.regions[buffer.stage]
-        lanes = np.empty((panels(region), rows, buffer.elements, LANES), np.float32)
-        self._convert(buffer, view_of(lanes, "fp32"), lanes)
-        return lanes.transpose(1, 0, 3, 2).reshape(rows, -1, *buffer.shape)[:, : region.columns]
+    def run_together(self, program: Program, inputs: Sequence[PassInput], *, logits: bool = False) -> list[Outcome]:
+        """Run several passes. They give what they would one after another, but sooner."""
+        self.prepare(program)
+        return self._encoded[id(program)].run(inputs, logits)
 
     def _convert(self, source: Buffer | tuple[int, ...], target: Buffer | tuple[int, ...], lanes: Floats) -> None:
         code = Assembler(self._sram)
         units = Units(len(lanes), rows=range(lanes.shape[1]))
         code.emit(convert, units, lanes.size // LANES, source, target, lanes.shape[2])
         code.run()
-
-    def _on_roots(self, buffer: Buffer, dtype: str) -> NDArray[Any]:
-        """[rows, elements]: a 32-bit buffer itself, on the root core of each row."""
-        if buffer.dtype != dtype:
-            raise ValueError(f"the host needs {buffer.name} to be {dtype}")
-        region = self._sram.regions[buffer.stage]
-        panel, lane = divmod(root(region.columns), LANES)
-        values: NDArray[Any] = self._sram.of(buffer)[panel].view(np.int32 if dtype == "int32" else np.float32)
-        return values[:, lane::LANES]
-
-    def _write_ids(self, step: HostWrite, ids: Ints) -> None:
-        roots, sharding = self._on_roots(step.target, "int32"), step.target.token_sharding
-        token = np.arange(roots.shape[1])
-        if sharding:
-            token = token + sharding.first_block(np.arange(len(roots))[:, None]) * sharding.block
-        roots[:] = np.append(ids, -1)[np.minimum(token, len(ids))]
-
-    def _read_tokens(self, step: HostRead) -> list[int]:
-        records = self._on_roots(step.source, "fp32")[0].reshape(step.source.shape)
-        return [int(record[step.source.width // 2]) for record in records[: self._sram.program.tokens]]
-
-
-def _describe_pass(encoded: Encoded, ids: Sequence[int], sequences: Sequence[int], positions: Sequence[int]) -> None:
-    """Tell the cores about the tokens. The kernels check no bounds, so this does."""
-    program = encoded.program
-    if not len(ids) == len(sequences) == len(positions) == program.tokens:
-        raise ValueError(f"the Program takes {program.tokens} ids, and as many sequences and positions")
-    if min(positions) < 0 or max(positions) >= program.span:
-        raise ValueError(f"the Program takes positions from 0 to {program.span - 1}")
-    if min(sequences) < 0 or (encoded.sequences and max(sequences) >= encoded.sequences):
-        raise ValueError(f"the cache holds {encoded.sequences} sequences, numbered from 0")
-    latest = dict(sorted(zip(sequences, positions, strict=True)))
-    if encoded.needs_one_sequence and (len(latest) > 1 or (np.diff(positions) != 1).any()):
-        raise ValueError("a Program with sharded tokens takes consecutive positions of one sequence")
-    encoded.facts[:3] = sequences, positions, [latest[sequence] for sequence in sequences]
-    encoded.facts[3] = len(latest) == 1

@@ -3,67 +3,108 @@
 A stage's columns form panels of eight, the last one padded. A panel's memory is all in one piece: with N cores in it,
 the buffer a bytes past the code reserve takes the host bytes from a x N on, as [row][element][lane]. So the host holds
 only what is in use, two buffers overlap on the host exactly when they overlap on a core, and panels never overlap.
+
+Where padding would take much memory, a stage's last panel is *packed*: its weights and cache have only real lanes.
 """
 
+import copy
 import errno
+import math
 import shutil
 import tempfile
-from collections.abc import Sequence
-from math import prod
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from waferscale.common.errors import InputError
 from waferscale.wafer.ir.memory import BITS, Buffer, cdiv
-from waferscale.wafer.ir.program import Program, Region, Stage
-from waferscale.wafer.kernels import LANES
+from waferscale.wafer.ir.program import Program, Region
+from waferscale.wafer.kernels import CACHE_LINE_BYTES, LANES
 
 Bytes: TypeAlias = NDArray[np.uint8]
-_CACHE_LINE_BYTES = 64
+Shape: TypeAlias = tuple[int, int]
+"""A number of panels, and the bytes of one."""
+_SLIGHT_PADDING = 1.1
 
 
 def panels(region: Region) -> int:
     return int(cdiv(region.columns, LANES))
 
 
-def _in_use(program: Program, lasting: bool = False) -> list[int]:
-    """For each stage, a core's bytes from the code reserve to the end of its last buffer, or last `lasting` one."""
+def _in_use(program: Program, only: Collection[Buffer] | None = None) -> list[int]:
+    """For each stage, a core's bytes from the code reserve to the end of its last buffer, or the last of `only`."""
     reserve = program.hardware.code_reserve_bytes
     return [
-        max([reserve, *(at + b.bytes for b, at in stage.addresses.items() if b.use != "buffers" or not lasting)])
-        - reserve
+        max([reserve, *(at + b.bytes for b, at in stage.addresses.items() if only is None or b in only)]) - reserve
         for stage in program.stages
     ]
 
 
-def _shapes(stages: Sequence[Stage], per_core: Sequence[int]) -> list[tuple[int, int]]:
-    """Each stage's panels, and the bytes of one."""
-    return [
-        (panels(stage.region), cdiv(size * stage.region.rows * LANES, _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES)
-        for stage, size in zip(stages, per_core, strict=True)
-    ]
+def _shape(count: int, core_bytes: int, cores: int) -> Shape:
+    return count, cdiv(core_bytes * cores, CACHE_LINE_BYTES) * CACHE_LINE_BYTES
 
 
-def host_bytes(programs: Sequence[Program]) -> int:
+class _Layout:
+    """Each stage has a lasting part, up to the end of its weights and cache, and a transient part above that."""
+
+    def __init__(self, program: Program, padding_bytes: float) -> None:
+        self.regions = [stage.region for stage in program.stages]
+        lasting = [[b for b in stage.addresses if b.use != "buffers"] for stage in program.stages]
+        self.boundaries = _in_use(program, {b for buffers in lasting for b in buffers})
+        self.packed: dict[int, int] = {}
+        """These stages have so few lanes in the lasting part of their last panel."""
+        sized = zip(self.regions, self.boundaries, strict=True)
+        if sum(-region.columns % LANES * region.rows * size for region, size in sized) > padding_bytes:
+            for stage, region in enumerate(self.regions):
+                lanes = region.columns % LANES
+                lanes += lanes % 2 if any(b.bits == 4 for b in lasting[stage]) else 0  # An element is whole bytes.
+                if lanes < LANES and panels(region) * LANES > _SLIGHT_PADDING * region.columns:
+                    self.packed[stage] = lanes
+
+    def lasting(self) -> list[Shape]:
+        """List each stage's whole panels, and then each packed panel."""
+        whole = [
+            _shape(panels(region) - (stage in self.packed), self.boundaries[stage], region.rows * LANES)
+            for stage, region in enumerate(self.regions)
+        ]
+        return whole + [_shape(1, self.boundaries[n], self.regions[n].rows * lanes) for n, lanes in self.packed.items()]
+
+    def transient(self, ends: Iterable[int]) -> list[Shape]:
+        return [
+            _shape(panels(region), max(end - start, 0), region.rows * LANES)
+            for region, start, end in zip(self.regions, self.boundaries, ends, strict=True)
+        ]
+
+
+def _in_turns(shapes: Sequence[Shape]) -> list[Shape]:
+    """A pass is in at most two stages at a time, so the even stages' buffers take turns in one area, as do the odd."""
+    return [(1, max(map(math.prod, shapes[parity::2]), default=0)) for parity in (0, 1)]
+
+
+def host_bytes(programs: Sequence[Program], padding_bytes: float = math.inf) -> int:
     """The SRAM that a `Machine` allocates to run these Programs of one mapping."""
-    per_core = [max(sizes) for sizes in zip(*map(_in_use, programs), strict=True)]
-    return sum(map(prod, _shapes(programs[0].stages, per_core)))
+    layout = _Layout(programs[0], padding_bytes)
+    ends = (max(sizes) for sizes in zip(*map(_in_use, programs), strict=True))
+    return sum(map(math.prod, layout.lasting() + _in_turns(layout.transient(ends))))
 
 
 class HostSram:
-    """Each stage has a lasting part, up to the end of its weights and cache, and a part above that grows on demand."""
+    """The weights and the cache stay where they are, and the room for other buffers grows on demand."""
 
-    def __init__(self, program: Program, spill: Path | None) -> None:
+    def __init__(self, program: Program, spill: Path | None, padding_bytes: float = math.inf) -> None:
         self._spill = spill
-        self._boundaries = _in_use(program, lasting=True)
-        self._lasting = self._allocate(_shapes(program.stages, self._boundaries))
-        self._room = [0] * len(program.stages)
-        self._transient = self._allocate(_shapes(program.stages, self._room))
+        self._layout = _Layout(program, padding_bytes)
+        self.regions, self.packed = self._layout.regions, self._layout.packed
+        self._lasting = self._allocate(self._layout.lasting())
+        self._packed = dict(zip(self.packed, self._lasting[len(self.regions) :], strict=True))
+        self._ends = [0] * len(self.regions)
+        self._transient = self._allocate_transient(self._ends)
+        self._renamed: Collection[Buffer] = ()
+        self._own: list[Bytes] = []
         self._homes = _homes(program)
-        self.regions = [stage.region for stage in program.stages]
         self.program = program
         self.admit(program)
 
@@ -75,50 +116,80 @@ class HostSram:
         used = _in_use(program)
         if max(used) > program.hardware.usable_bytes:
             raise ValueError(f"this Program needs {max(used):,} B of a core's {program.hardware.usable_bytes:,} B")
-        room = [max(end - start, had) for end, start, had in zip(used, self._boundaries, self._room, strict=True)]
-        moved = room != self._room
+        ends = list(map(max, used, self._ends))
+        moved = ends != self._ends
         if moved:
-            self._room = [0] * len(room)
-            self._transient = self._allocate(_shapes(program.stages, self._room))  # let go first, so they never add up
-            self._transient, self._room = self._allocate(_shapes(program.stages, room)), room
+            self._ends = [0] * len(ends)
+            self._transient = self._allocate_transient(self._ends)  # let go first, so they never add up
+            self._transient, self._ends = self._allocate_transient(ends), ends
         self.program = program
         return moved
 
+    def renaming(self, buffers: Collection[Buffer]) -> Self:
+        """Give the same SRAM, but with its own copy of some transient buffers of the Program at hand."""
+        other = copy.copy(self)
+        other._renamed, other._own = buffers, self._allocate_transient(_in_use(self.program, buffers))
+        return other
+
+    def renaming_bytes(self, buffers: Collection[Buffer]) -> int:
+        return sum(map(math.prod, _in_turns(self._layout.transient(_in_use(self.program, buffers)))))
+
     def of(self, buffer: Buffer) -> Bytes:
-        """[panels, rows, bytes]: weights, cache, or any buffer of the Program at hand."""
-        if buffer.bits != BITS.get(buffer.dtype):
-            raise InputError(f"{buffer.name} is stored as {buffer.dtype}, which cannot be executed; choose a --dtype")
-        stage, size = buffer.stage, buffer.bytes
-        if buffer.use == "buffers":
-            address = self.program.stages[stage].addresses[buffer]
-        else:
-            address, _ = self._homes[stage, buffer.name]
-        address -= self.program.hardware.code_reserve_bytes
-        part, boundary = self._lasting[stage], self._boundaries[stage]
-        if address >= boundary:
-            part, address = self._transient[stage], address - boundary
-        elif address < 0 or address + size > boundary:
-            raise ValueError(f"{buffer.name} overlaps the code, the weights or the cache")
-        rows = self.regions[stage].rows
-        return part[:, address * rows * LANES : (address + size) * rows * LANES].reshape(len(part), rows, size * LANES)
+        """[panels, rows, bytes]: weights, cache, or any buffer of the Program at hand. A packed panel is left out."""
+        stage, address, boundary = buffer.stage, self._address(buffer), self._layout.boundaries[buffer.stage]
+        if address < boundary:
+            return self._part(self._lasting[stage], buffer, address, LANES)
+        areas = self._own if buffer in self._renamed else self._transient
+        return self._part(areas[stage], buffer, address - boundary, LANES)
+
+    def packed_of(self, buffer: Buffer) -> Bytes | None:
+        """[1, rows, bytes]: a buffer's part in its stage's packed panel, if it has one."""
+        if buffer.use == "buffers" or buffer.stage not in self.packed:
+            return None
+        return self._part(self._packed[buffer.stage], buffer, self._address(buffer), self.packed[buffer.stage])
 
     def wipe(self, stage: int, row: int, column: int) -> None:
         panel, lane = divmod(column, LANES)
         for buffer in self.program.stages[stage].addresses:
-            elements = self.of(buffer)[panel, row].reshape(-1, buffer.bits)
+            whole, packed = self.of(buffer), self.packed_of(buffer)
+            if packed is not None and panel == len(whole):
+                elements = packed[0, row].reshape(-1, self.packed[stage] * buffer.bits // 8)
+            else:
+                elements = whole[panel, row].reshape(-1, buffer.bits)
             if buffer.bits == 4:
                 elements[:, lane // 2] &= 0x0F if lane % 2 else 0xF0
             else:
-                elements.reshape(-1, LANES, buffer.bits // 8)[:, lane] = 0
+                elements[:, lane * buffer.bits // 8 : (lane + 1) * buffer.bits // 8] = 0
 
-    def _allocate(self, shapes: list[tuple[int, int]]) -> list[Bytes]:
-        sizes = [prod(shape) for shape in shapes]
-        total = sum(sizes) + 6 * _CACHE_LINE_BYTES  # to align, and for whole vectors to overhang at either end
+    def _address(self, buffer: Buffer) -> int:
+        if buffer.bits != BITS.get(buffer.dtype):
+            raise InputError(f"{buffer.name} is stored as {buffer.dtype}, which cannot be executed; choose a --dtype")
+        if buffer.use == "buffers":
+            address = self.program.stages[buffer.stage].addresses[buffer]
+        else:
+            address, _ = self._homes[buffer.stage, buffer.name]
+        address -= self.program.hardware.code_reserve_bytes
+        if address < 0 or address < self._layout.boundaries[buffer.stage] < address + buffer.bytes:
+            raise ValueError(f"{buffer.name} overlaps the code, the weights or the cache")
+        return address
+
+    def _part(self, area: Bytes, buffer: Buffer, address: int, lanes: int) -> Bytes:
+        rows, size = self.regions[buffer.stage].rows, buffer.bytes
+        return area[:, address * rows * lanes : (address + size) * rows * lanes].reshape(len(area), rows, size * lanes)
+
+    def _allocate_transient(self, ends: Sequence[int]) -> list[Bytes]:
+        shapes = self._layout.transient(ends)
+        areas = self._allocate(_in_turns(shapes))
+        return [areas[stage % 2][0, : math.prod(shape)].reshape(shape) for stage, shape in enumerate(shapes)]
+
+    def _allocate(self, shapes: list[Shape]) -> list[Bytes]:
+        sizes = [math.prod(shape) for shape in shapes]
+        total = sum(sizes) + 12 * CACHE_LINE_BYTES  # to align, and for whole vectors to overhang at either end
         try:
             whole = _spilled(self._spill, total) if self._spill else np.zeros(total, np.uint8)
         except MemoryError:
             raise InputError(f"the host has no {total:,} B of memory for the SRAM; use --spill DIR") from None
-        parts = np.split(whole[_CACHE_LINE_BYTES + -whole.ctypes.data % _CACHE_LINE_BYTES :], np.cumsum(sizes))
+        parts = np.split(whole[CACHE_LINE_BYTES + -whole.ctypes.data % CACHE_LINE_BYTES :], np.cumsum(sizes))
         return [part.reshape(shape) for part, shape in zip(parts[:-1], shapes, strict=True)]
 
 

@@ -6,5 +6,6 @@ Only the kernels in `messages`, `multicasts` and `permutes` can reach another co
 """
 
 LANES = 8
+CACHE_LINE_BYTES = 64
 BUNDLE_PARTS = 4
 """The shifted vectors that one pass can merge: a ring sends two cores far each way, in a panel and over its edge."""

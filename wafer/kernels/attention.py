@@ -4,14 +4,25 @@ import math
 from typing import NamedTuple
 
 from waferscale.wafer.kernels import LANES
-from waferscale.wafer.kernels.compiler import Core, Kernel, Known, helper
+from waferscale.wafer.kernels.compiler import Core, Kernel, Known, Small, ZeroOrOne, helper
 from waferscale.wafer.kernels.maths import cos, exp, log, sin
 from waferscale.wafer.kernels.matmul import Blocks, block_in_turn
 from waferscale.wafer.kernels.simd import Mask, Vec, at_least, equal, lane_numbers, lane_of, select, splat
-from waferscale.wafer.kernels.tiles import Matrix, multiply
-from waferscale.wafer.kernels.views import Local, absent, at, load, prefetch_below, present, store, store_where, word
+from waferscale.wafer.kernels.tiles import Matrix, multiply, multiply_transposed
+from waferscale.wafer.kernels.views import (
+    Local,
+    View,
+    absent,
+    at,
+    load,
+    prefetch_below,
+    present,
+    store,
+    store_where,
+    word,
+)
 
-_ROWS_AHEAD = 4
+_SLOTS_AHEAD = 16
 _FEATURES_IN_A_LINE = 4
 
 
@@ -38,15 +49,15 @@ class TokenBlocks(NamedTuple):
 
 class Cache(NamedTuple):
     slots: int
-    heads: int
-    features: int
+    heads: ZeroOrOne
+    features: Small
 
 
 class Owners(NamedTuple):
     """A `SequenceSharding`."""
 
     columns: int
-    groups: int
+    groups: ZeroOrOne
 
 
 @helper
@@ -123,10 +134,20 @@ def append(
                 store_where(home, i, owns(core, owners, sequence), load(new, i))
 
 
+@helper
+def _prefetch_slots(core: Core, cache: View, slots: int, entry: int, features: int) -> None:
+    """The CPU cannot guess these: each row's few slots lie far from the next's. The first row has none before it."""
+    ahead = _SLOTS_AHEAD // slots + 1
+    for rows in range(ahead if core.row else 1, ahead + 1):
+        for slot in range(slots):
+            for feature in range(0, features, _FEATURES_IN_A_LINE):
+                prefetch_below(cache, slot * entry + feature, rows)
+
+
 @Kernel
 def attend(
     core: Core,
-    rows: int,
+    rows: ZeroOrOne,
     tokens: Tokens,
     source: Local,
     source_width: int,
@@ -135,7 +156,7 @@ def attend(
     owners: Owners,
     target: Local,
     target_width: int,
-    members: int,
+    members: Small,
     slots: int,
     of_values: Known,
     blocks: Blocks,
@@ -159,21 +180,16 @@ def attend(
             first = sequence // owners.groups * shape.slots * entry
             own = at(cache, first + (of_values * shape.heads + head) * shape.features)
             if not (by_token and other):
-                for slot in range(slots):  # The CPU cannot guess these: each row's few slots lie far from the next's.
-                    for feature in range(0, shape.features, _FEATURES_IN_A_LINE):
-                        prefetch_below(own, slot * entry + feature, _ROWS_AHEAD)
-            multiply(
+                _prefetch_slots(core, own, slots, entry, shape.features)
+            given, found = (
                 at(x, t * source_width + member * matrix.inputs),
-                source_step,
-                own,
-                absent(),
-                matrix,
-                select(owns(core, owners, sequence), 1.0, 0.0),
                 at(y, t * target_width + member * matrix.outputs),
-                target_step,
-                together,
-                blocks.accumulate != 0,
             )
+            gate, add = select(owns(core, owners, sequence), 1.0, 0.0), blocks.accumulate != 0
+            if of_values:
+                multiply_transposed(given, source_step, own, matrix, gate, found, target_step, together, add)
+            else:
+                multiply(given, source_step, own, absent(), matrix, gate, found, target_step, together, add)
 
 
 @helper

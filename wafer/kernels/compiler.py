@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import FunctionType
-from typing import Any, NamedTuple, NewType, cast, get_type_hints
+from typing import Annotated, Any, NamedTuple, NewType, cast, get_type_hints
 
 from numba import njit, types
 from numba.core import cgutils, event
@@ -22,13 +22,17 @@ from numba.core.typing.templates import signature
 
 from waferscale.wafer.jit_cache import with_disk_cache
 from waferscale.wafer.kernels import LANES
-from waferscale.wafer.kernels.simd import F32, I32, I64, SCALARS, F, builder, register
+from waferscale.wafer.kernels.simd import F32, I32, I64, F, builder, register
 from waferscale.wafer.kernels.views import DTYPES, Local, Slab, view_type, word
 
 Unit = NewType("Unit", int)
 """The number of the unit at hand. It takes no word."""
 Known = NewType("Known", int)
 """A choice that stays out of the loops: the kernel is compiled once for each value that it meets."""
+Small = Annotated[int, range(17)]
+"""A size that a hot call is compiled for if it is small, as a short loop costs more than the work in it."""
+ZeroOrOne = Annotated[int, range(2)]
+"""A number that a hot call is compiled for if it is zero or one."""
 
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 
@@ -102,60 +106,60 @@ def _entry(words: int, unit: int, top: int, bottom: int) -> None:
         _body(*_decode(words, unit, row))
 
 
-def _words_of(hint: Any) -> int:
+def _word_hints(hint: Any) -> list[Any]:
+    """Give the annotation of each of a parameter's words."""
     if hint in (Local, Slab):
-        return 4
-    return 0 if hint in (Unit, Core) else 1 if hint in (Known, int, float) else len(hint._fields)
+        return [int, int, int, Known]
+    if hint in (Unit, Core):
+        return []
+    return list(get_type_hints(hint, include_extras=True).values()) if hasattr(hint, "_fields") else [hint]
 
 
 class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         self.name, self._module = function.__name__, function.__module__
         self._body = helper(function)
-        hints = {name: hint for name, hint in get_type_hints(function).items() if name != "return"}
-        self._hints = list(hints.values())
+        hints = get_type_hints(function, include_extras=True)
+        del hints["return"]
         self.offsets: dict[str, int] = {}
         """Where each parameter's words begin."""
-        self.words = 0
+        self._places: list[tuple[Any, range]] = []
+        words: list[Any] = []
         for name, hint in hints.items():
-            self.offsets[name] = self.words
-            self.words += _words_of(hint)
-        self._deciding = [
-            self.offsets[name] + _words_of(hint) - 1 for name, hint in hints.items() if hint in (Local, Slab, Known)
-        ]
+            self.offsets[name] = len(words)
+            words += _word_hints(hint)
+            self._places.append((hint, range(self.offsets[name], len(words))))
+        self.words = len(words)
+        self._deciding = [n for n, hint in enumerate(words) if hint is Known]
+        self._optional = [(n, hint.__metadata__[0]) for n, hint in enumerate(words) if hint in (Small, ZeroOrOne)]
         self._compiled: dict[tuple[int, ...], Any] = {}
 
-    def address(self, words: list[int]) -> int:
-        """The machine code for these arguments."""
+    def address(self, words: list[int], hot: bool = False) -> int:
+        """The machine code for these arguments. A `hot` call runs often enough to pay for code that fits its sizes."""
         if len(words) != self.words:
             raise TypeError(f"{self.name} takes {self.words} words, not {len(words)}")
-        variant = tuple([int(words[offset]) for offset in self._deciding])
+        fitted = [n for n, values in self._optional if words[n] in values] if hot else []
+        variant = tuple([int(words[n]) for n in self._deciding + fitted] + fitted)
         if variant not in self._compiled:
-            name, names = (
-                "_".join(map(str, [self.name, *variant])),
-                {"_body": self._body, "_decode": self._decoder(words)},
-            )
-            entry = versioned(_entry, name, self._module, names)
+            names = {"_body": self._body, "_decode": self._decoder(words, fitted)}
+            entry = versioned(_entry, "_".join(map(str, [self.name, *variant])), self._module, names)
             compiled = CFunc(entry, ((types.int64,) * 4, types.void), locals={}, options={"error_model": "numpy"})
             with_disk_cache(compiled, entry).compile()
             self._compiled[variant] = compiled
         return int(self._compiled[variant].address)
 
-    def _decoder(self, example: list[int]) -> Callable[[], None]:
-        places = [
-            (hint, range(offset, offset + _words_of(hint)))
-            for hint, offset in zip(self._hints, self.offsets.values(), strict=True)
-        ]
-        kinds = [_numba_type(hint, [example[n] for n in own]) for hint, own in places]
+    def _decoder(self, example: list[int], fitted: list[int]) -> Callable[[], None]:
+        integers = [types.IntegerLiteral(int(word)) if n in fitted else types.int64 for n, word in enumerate(example)]
+        kinds = [_numba_type(hint, [example[n] for n in own], [integers[n] for n in own]) for hint, own in self._places]
+        constant = {*self._deciding, *fitted}
 
         def emit(found: Any, words: Any, unit: Any, row: Any) -> Any:
-            values = [
-                I64(int(example[own[0]]))
-                if hint is Known
-                else _argument(hint, [_fixed(words, n) for n in own], unit, row)
-                for hint, own in places
+            values = [I64(int(value)) if n in constant else _fixed(words, n) for n, value in enumerate(example)]
+            arguments = [
+                _argument(hint, kind, [values[n] for n in own], unit, row)
+                for (hint, own), kind in zip(self._places, kinds, strict=True)
             ]
-            return (cgutils.pack_array if len(set(kinds)) == 1 else cgutils.pack_struct)(builder.get(), values)
+            return _packed(found.return_type, arguments)
 
         def decode() -> None:
             """Only a name for Numba to attach `emit` to."""
@@ -171,27 +175,36 @@ def _fixed(words: Any, index: int) -> Any:
     return value
 
 
-def _numba_type(hint: Any, words: list[int]) -> Any:
+def _packed(kind: Any, values: list[Any]) -> Any:
+    uniform = isinstance(kind, types.UniTuple | types.NamedUniTuple)
+    return (cgutils.pack_array if uniform else cgutils.pack_struct)(builder.get(), values)
+
+
+def _numba_type(hint: Any, words: list[int], integers: list[Any]) -> Any:
     if hint in (Local, Slab):
-        return view_type(DTYPES[words[-1]])
-    if hint in (Unit, Known, int, float):
-        return SCALARS.get(hint, types.int64)
-    return types.NamedUniTuple(types.int64, len(hint._fields), hint)
+        return view_type(words[-1])
+    if hint is Core:
+        return types.NamedUniTuple(types.int64, 2, Core)
+    if hasattr(hint, "_fields"):
+        return (
+            types.NamedTuple(integers, hint)
+            if {*integers} - {types.int64}
+            else types.BaseTuple.from_types(integers, hint)
+        )
+    return types.int64 if hint is Unit else types.float32 if hint is float else integers[0]
 
 
-def _argument(hint: Any, words: list[Any], unit: Any, row: Any) -> Any:
+def _argument(hint: Any, kind: Any, words: list[Any], unit: Any, row: Any) -> Any:
     emit = builder.get()
     if hint is Unit:
         return unit
-    if hint is int:
-        return words[0]
     if hint is float:
         return emit.bitcast(emit.trunc(words[0], I32), F32)
     if hint is Core:
-        words = [row, emit.mul(unit, I64(LANES))]
-    elif hint in (Local, Slab):
+        return _packed(kind, [row, emit.mul(unit, I64(LANES))])
+    if hint in (Local, Slab):
         address, row_bytes, panel_bytes, _ = words
         if hint is Local:
             address = emit.add(emit.add(address, emit.mul(unit, panel_bytes)), emit.mul(row, row_bytes))
-        words = [address, row_bytes, panel_bytes]
-    return cgutils.pack_array(emit, words)
+        return cgutils.pack_array(emit, [address, row_bytes, panel_bytes])
+    return _packed(kind, words) if hasattr(hint, "_fields") else words[0]

@@ -23,6 +23,7 @@ from waferscale.wafer.kernels.simd import (
     call,
     codegen,
     equal,
+    has_feature,
     select,
     vector,
 )
@@ -85,8 +86,7 @@ def _drop(bits: Bits, count: int) -> Bits:
 
 def _converts_fp16() -> bool:
     """Without the instructions, LLVM would call a run-time library that Numba does not link."""
-    triple, _, features = codegen.get().magic_tuple()
-    return triple.startswith(("aarch64", "arm64")) or "+f16c" in features.split(",")
+    return codegen.get().magic_tuple()[0].startswith(("aarch64", "arm64")) or has_feature("f16c")
 
 
 def _nibble_shifts() -> Bits:

@@ -8,7 +8,7 @@ from waferscale.wafer.kernels.compiler import Core, Kernel, Known, helper
 from waferscale.wafer.kernels.maths import exp
 from waferscale.wafer.kernels.runs import run_of
 from waferscale.wafer.kernels.simd import Vec, at_least, equal, fma, select, splat
-from waferscale.wafer.kernels.tiles import Matrix, multiply
+from waferscale.wafer.kernels.tiles import Matrix, multiply, multiply_transposed
 from waferscale.wafer.kernels.views import Local, View, absent, at, load, present, store, word
 
 MERGE_PARTS = ("offer", "weigh", "divide")
@@ -230,7 +230,7 @@ def block_values(
         if first:
             _rescale(y, at(factor, t * heads), heads, features)
         values = at(cache, start + first * features)
-        multiply(x, block, values, absent(), matrix, 1.0, y, features, heads, first != 0)
+        multiply_transposed(x, block, values, matrix, 1.0, y, features, heads, first != 0)
 
 
 @Kernel

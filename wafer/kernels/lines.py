@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import helper
-from waferscale.wafer.kernels.simd import Mask, lanes_in
-from waferscale.wafer.kernels.views import View, fills_row, set_word, word
+from waferscale.wafer.kernels.simd import Mask, Vec, every_lane, lanes_in, select
+from waferscale.wafer.kernels.views import View, fills_row, load, load_pair, set_word, store, store_where, word
 
 LANE_BITS = LANES.bit_length() - 1
+COMBINES = ("copy", "sum", "max")
+COPY, _SUM, _MAX = range(len(COMBINES))
 
 
 class Lines(NamedTuple):
@@ -81,3 +83,24 @@ def pieces_of(rows: int, source_width: int, target_width: int, width: int) -> tu
 def runs_of(source: View, target: View, rows: int, elements: int) -> tuple[int, int]:
     """The same elements of several rows, as a count of runs and their length: one run if they lie end to end."""
     return (1, rows * elements) if fills_row(source, elements) and fills_row(target, elements) else (rows, elements)
+
+
+@helper
+def combined(own: Vec, value: Vec, combine: int) -> Vec:
+    if combine == _MAX:
+        return select(value > own, value, own)
+    return value + own if combine == _SUM else value
+
+
+@helper
+def deliver(source: View, target: View, elements: int, receivers: Mask, combine: int) -> None:
+    """Deliver one message down each of some columns of a panel."""
+    last = elements - 1
+    if every_lane(receivers):
+        for i in range(0, last, 2):
+            store(target, i, combined(load_pair(target, i), load_pair(source, i), combine))
+    else:
+        for i in range(0, last, 2):
+            store_where(target, i, receivers, combined(load_pair(target, i), load_pair(source, i), combine))
+    if elements & 1:
+        store_where(target, last, receivers, combined(load(target, last), load(source, last), combine))

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.polynomial.polynomial import polyfit
 
-from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.simd import F32, F64, Vec, at_most, builder, fma, primitive, select, vector
 
 ROUNDER = 1.5 * 2**23
@@ -33,7 +32,13 @@ def sqrt(x: Vec) -> Vec:
 
 @primitive
 def log(x: Vec) -> Vec:
-    return x.apply("log")
+    """For a positive normal x = 2^e x m, with m near one, log m is twice the series of artanh((m - 1) / (m + 1))."""
+    exponent = (x.bits() - Vec.of(math.sqrt(0.5)).bits() >> 23).signed(9)
+    near_one = (x.bits() - (exponent << 23)).as_float()
+    ratio = (near_one - 1.0) / (near_one + 1.0)
+    series = _polynomial(ratio * ratio, [2 / n for n in range(1, 10, 2)])
+    value = fma(exponent.number(), math.log(2), ratio * series)
+    return select(x > 0.0, select(x < math.inf, value, x), select(x >= 0.0, -math.inf, math.nan))
 
 
 def _exp_factors(x: Vec, sign: int) -> tuple[Vec, Vec]:
@@ -75,7 +80,7 @@ def normal_cdf(x: Vec) -> Vec:
 def _turns(angle: Vec) -> Vec:
     """The angle as a part of a turn, from -1/2 to 1/2. In fp64, as a late position makes thousands of whole turns."""
     emit = builder.get()
-    per_radian, rounder = (vector(F64)([value] * LANES) for value in (1 / math.tau, 1.5 * 2**52))
+    per_radian, rounder = (vector(F64)(value) for value in (1 / math.tau, 1.5 * 2**52))
     turns = emit.fmul(emit.fpext(angle.value, vector(F64)), per_radian)
     whole = emit.fsub(emit.fadd(turns, rounder), rounder)
     return Vec(emit.fptrunc(emit.fsub(turns, whole), vector(F32)))

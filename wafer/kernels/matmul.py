@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from waferscale.wafer.kernels import LANES
-from waferscale.wafer.kernels.compiler import Core, Kernel, helper
+from waferscale.wafer.kernels.compiler import Core, Kernel, ZeroOrOne, helper
 from waferscale.wafer.kernels.selection import Choice, held_expert
 from waferscale.wafer.kernels.simd import Vec, any_lane, equal, lane_numbers, lane_of, select, splat
 from waferscale.wafer.kernels.tiles import Matrix, multiply
@@ -14,9 +14,9 @@ class Blocks(NamedTuple):
     """In a distributed GEMM each operand is a ring of blocks, and the round at address `turn` picks one of each."""
 
     turn: int
-    sources: int
-    targets: int
-    accumulate: int
+    sources: ZeroOrOne
+    targets: ZeroOrOne
+    accumulate: ZeroOrOne
 
 
 @helper
@@ -52,7 +52,7 @@ def _add_bias(core: Core, biases: View, bias: Bias, first: int, outputs: int, ga
 @Kernel
 def linear(
     core: Core,
-    rows: int,
+    rows: ZeroOrOne,
     source: Local,
     width: int,
     weights: Local,

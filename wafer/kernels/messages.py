@@ -3,9 +3,12 @@
 from waferscale.wafer.kernels import BUNDLE_PARTS, LANES
 from waferscale.wafer.kernels.compiler import Kernel, Known, Unit, helper
 from waferscale.wafer.kernels.lines import (
+    COPY,
     LANE_BITS,
     Lines,
+    combined,
     count,
+    deliver,
     lanes_of,
     message_of,
     pieces_of,
@@ -14,7 +17,7 @@ from waferscale.wafer.kernels.lines import (
     table_of,
 )
 from waferscale.wafer.kernels.selection import log_add_exp, offer
-from waferscale.wafer.kernels.simd import Mask, Vec, equal, lane_numbers, lanes_in, select, splat
+from waferscale.wafer.kernels.simd import Mask, lane_numbers, lanes_in, select
 from waferscale.wafer.kernels.views import (
     Slab,
     View,
@@ -24,8 +27,9 @@ from waferscale.wafer.kernels.views import (
     get,
     group_of,
     load,
-    prefetch_at,
+    load_pair,
     prefetch_below,
+    prefetch_sixteen,
     put,
     store,
     store_where,
@@ -34,10 +38,8 @@ from waferscale.wafer.kernels.views import (
     word,
 )
 
-_VECTORS_IN_FLIGHT = 600
-"""A row reduces about so many at a time, which stay in the first cache."""
-COMBINES = ("copy", "sum", "max")
-_COPY, _SUM, _MAX = range(len(COMBINES))
+_PAIRS_IN_FLIGHT = 2
+"""A row reduces so many pairs of vectors from each core at a time, which stay in the first cache."""
 
 
 @helper
@@ -50,13 +52,6 @@ def _core(slab: View, lines: Lines, line: int, place: int) -> tuple[View, int]:
 @helper
 def _turned(slot: int, turn: int, ring: int) -> int:
     return slot + turn - ring if 0 < ring <= slot + turn else slot + turn
-
-
-@helper
-def _combined(own: Vec, value: Vec, combine: int) -> Vec:
-    if combine == _MAX:
-        return select(value > own, value, own)
-    return value + own if combine == _SUM else value
 
 
 @helper
@@ -103,10 +98,9 @@ def send_along_y(
     source_width: int,
     target: Slab,
     target_width: int,
-    combine: Known,
     ring: int,
 ) -> None:
-    """Messages down columns that all follow one table, and so move eight at a time."""
+    """Copies down columns that all follow one table, and so move eight at a time."""
     first, stop = share_of(lines, unit)
     pieces, elements = pieces_of(rows, source_width, target_width, min(source_width, target_width))
     turn, table = word(lines.turn, 0) % ring if ring else 0, table_of(lines, first)
@@ -117,9 +111,19 @@ def send_along_y(
             message = message_of(table, number)
             x, y = _ends(message, sources, rows * source_width, targets, rows * target_width, turn, ring)
             x, y = group_of(x, unit, message[0]), group_of(y, unit, message[2])
-            for i in range(elements):
-                store_where(y, i, active, _combined(load(y, i), load(x, i), combine))
+            deliver(x, y, elements, active, COPY)
     count(lines, first, stop, pieces * elements * bits_of(source))
+
+
+@Kernel
+def reduce_along_y(unit: Unit, rows: int, lines: Lines, buffer: Slab, width: int, combine: Known) -> None:
+    """Reduce eight columns at a time. Each receiver stores its partial sum."""
+    first, stop = share_of(lines, unit)
+    table, active = table_of(lines, first), lanes_of(lines, first, stop)
+    for number in range(lines.messages if first < stop else 0):
+        sender, _, receiver, _ = message_of(table, number)
+        deliver(group_of(buffer, unit, sender), group_of(buffer, unit, receiver), rows * width, active, combine)
+    count(lines, first, stop, rows * width * bits_of(buffer))
 
 
 @helper
@@ -174,53 +178,62 @@ def shift_along_x(
 def reduce_along_x(
     unit: Unit, rows: int, lines: Lines, buffer: Slab, width: int, panels: int, each_run: int, combine: Known
 ) -> None:
-    """Partial sums stay in flight, where a vector is eight elements of one message. Only the roots store theirs.
+    """Partial sums stay in flight, where a vector holds elements of one message. Only the roots store theirs.
 
     A run of cores has `each_run` messages, the last of them to its root.
     """
     first, stop = share_of(lines, unit)
     runs, length = runs_of(buffer, buffer, stop - first, rows * width)
-    table, needed = table_of(lines, first), -(-length // LANES)
-    parts = -(-needed * panels * LANES // _VECTORS_IN_FLIGHT)
-    vectors = -(-needed // max(parts, 1))
+    table, vectors = table_of(lines, first), 2 * _PAIRS_IN_FLIGHT
     flight = temporary(buffer, panels * LANES * vectors)
     for line in range(first, first + runs):
-        for start in range(0, length, max(vectors, 1) * LANES):
+        for start in range(0, length, vectors * LANES):
             row, elements = at(group_of(buffer, 0, line), start), min(vectors * LANES, length - start)
             for panel in range(panels):
-                for i in range(0, elements, LANES):
+                for i in range(0, elements, 2 * LANES):
                     own = at(group_of(row, panel, 0), i)
-                    for ahead in range(0, LANES, 2):
-                        prefetch_at(own, vectors * LANES + ahead)
+                    prefetch_sixteen(at(own, vectors * LANES))
                     transpose(own, at(flight, panel * LANES * vectors + (i >> LANE_BITS)), vectors)
             for number in range(lines.messages):
                 sender, _, receiver, _ = message_of(table, number)
                 x, y = at(flight, sender * vectors), at(flight, receiver * vectors)
-                for i in range((elements + LANES - 1) >> LANE_BITS):
-                    store(y, i, _combined(load(y, i), load(x, i), combine))
+                store(y, 0, combined(load_pair(y, 0), load_pair(x, 0), combine))
+                if elements > 2 * LANES:
+                    store(y, 2, combined(load_pair(y, 2), load_pair(x, 2), combine))
             for last in range(each_run - 1, lines.messages, each_run):
                 root = message_of(table, last)[2]
                 x, y = at(flight, root * vectors), group_of(row, root >> LANE_BITS, 0)
                 for i in range(elements):
-                    put(y, i, root & LANES - 1, get(x, 0, i))
+                    put(y, i, root & LANES - 1, get(x, (i >> 4 << 1) + (i & 1), i >> 1 & LANES - 1))
     count(lines, first, stop, rows * width * bits_of(buffer))
 
 
 @Kernel
-def merge(unit: Unit, rows: int, size: int, lines: Lines, records: Slab) -> None:
-    """A reduction of `TopK` records."""
+def merge(unit: Unit, rows: int, size: int, lines: Lines, records: Slab, cores: int, each_run: int) -> None:
+    """Reduce `TopK` records. They stay in flight, where each lane is one token of one line, until they reach a root."""
     first, stop = share_of(lines, unit)
-    k = size // 2
-    for line in range(first, stop, lines.step):
+    total, k = len(range(first, stop, lines.step)) * rows, size // 2
+    flight = temporary(records, cores * size)
+    for start in range(0, total, LANES):
+        used = min(LANES, total - start)
+        for lane in range(used):
+            line, token = first + (start + lane) // rows * lines.step, at(records, (start + lane) % rows * size)
+            for core in range(cores):
+                x, own = _core(token, lines, line, core)
+                for i in range(size):
+                    put(flight, core * size + i, lane, get(x, i, own))
         for number in range(lines.messages):
             sender, _, receiver, _ = message_of(lines.table, number)
-            x, lane = _core(records, lines, line, sender)
-            y, to_lane = _core(records, lines, line, receiver)
-            only = equal(lane_numbers(), to_lane)
-            for start in range(0, rows * size, size):
-                for place in range(start, start + k):
-                    offer(at(y, start), k, only, splat(get(x, place, lane)), splat(get(x, place + k, lane)))
-                if size > 2 * k:
-                    last = start + 2 * k
-                    store_where(y, last, only, log_add_exp(load(y, last), splat(get(x, last, lane))))
+            x, y = at(flight, sender * size), at(flight, receiver * size)
+            for place in range(k):
+                offer(y, k, lane_numbers() < used, load(x, place), load(x, place + k))
+            if size > 2 * k:
+                store(y, 2 * k, log_add_exp(load(y, 2 * k), load(x, 2 * k)))
+        for lane in range(used):
+            line, token = first + (start + lane) // rows * lines.step, at(records, (start + lane) % rows * size)
+            for last in range(each_run - 1, lines.messages, each_run):
+                root = message_of(lines.table, last)[2]
+                y, own = _core(token, lines, line, root)
+                for i in range(size):
+                    put(y, i, own, get(flight, root * size + i, lane))
     count(lines, first, stop, rows * size * bits_of(records))

@@ -6,9 +6,11 @@ from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.attention import Tokens
 from waferscale.wafer.kernels.compiler import Kernel, Unit, helper
 from waferscale.wafer.kernels.lines import (
+    COPY,
     LANE_BITS,
     Lines,
     count,
+    deliver,
     lanes_of,
     message_of,
     pieces_of,
@@ -16,7 +18,7 @@ from waferscale.wafer.kernels.lines import (
     share_of,
     table_of,
 )
-from waferscale.wafer.kernels.simd import every_lane, lane_numbers
+from waferscale.wafer.kernels.simd import lane_numbers
 from waferscale.wafer.kernels.views import (
     Slab,
     View,
@@ -58,12 +60,7 @@ def multicast_along_y(
             for piece in range(pieces):
                 x = at(group_of(source, unit, sender), (sent * rows + piece) * source_width)
                 y = at(group_of(target, unit, receiver), piece * target_width)
-                if every_lane(active):
-                    for i in range(elements):
-                        store(y, i, load(x, i))
-                else:
-                    for i in range(elements):
-                        store_where(y, i, active, load(x, i))
+                deliver(x, y, elements, active, COPY)
     count(lines, first, stop, rows * width * bits_of(source))
 
 

@@ -6,8 +6,20 @@ from typing import NamedTuple
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import Core, Kernel, helper
 from waferscale.wafer.kernels.maths import exp, log
-from waferscale.wafer.kernels.simd import Mask, Vec, any_lane, at_least, equal, lane_numbers, select, splat
-from waferscale.wafer.kernels.views import Local, Slab, View, at, get, group_of, load, set_word, store
+from waferscale.wafer.kernels.simd import (
+    Mask,
+    Vec,
+    any_lane,
+    at_least,
+    equal,
+    first_of,
+    lane_numbers,
+    pair_of,
+    second_of,
+    select,
+    splat,
+)
+from waferscale.wafer.kernels.views import Local, Slab, View, at, get, group_of, load, load_pair, set_word, store
 
 
 class Choice(NamedTuple):
@@ -72,12 +84,20 @@ def _ranked(value: Vec) -> Vec:
 @helper
 def _best(source: View, width: int, first_id: Vec, stop: int) -> tuple[Vec, Vec]:
     """The first of the largest values below the id `stop`, and its id, or -1."""
-    best, best_id, index = splat(-math.inf), first_id, first_id
-    for i in range(width):
-        value = select(index < stop, load(source, i), -math.inf)
-        best_id, best = select(value > best, index, best_id), select(value > best, value, best)
-        index += 1.0
-    return best, select(first_id < stop, best_id, -1.0)
+    both: Vec = pair_of(-math.inf, -math.inf)
+    ids: Vec = pair_of(first_id, first_id + 1.0)
+    both_ids = ids
+    for i in range(0, width - 1, 2):
+        # The id follows the maximum and is not in its chain of instructions, which each wait for the last.
+        value = select(ids < stop, load_pair(source, i), -math.inf)
+        larger = select(value > both, value, both)
+        both, both_ids, ids = larger, select(larger > both, ids, both_ids), ids + 2.0
+    best, best_id, odd, odd_id = first_of(both), first_of(both_ids), second_of(both), second_of(both_ids)
+    wins = (odd > best) | (equal(odd, best) & (odd_id < best_id))
+    best, best_id = select(wins, odd, best), select(wins, odd_id, best_id)
+    last, last_id = load(source, width - 1), first_id + (width - 1)
+    wins = (last > best) & (last_id < stop)
+    return select(wins, last, best), select(first_id < stop, select(wins, last_id, best_id), -1.0)
 
 
 @Kernel

@@ -2,12 +2,16 @@
 
 The classes here emit LLVM instructions. A `primitive` is ordinary Python on them that runs while a kernel compiles, and
 so is always inlined. Nothing is reassociated, and LLVM splits the vectors up on a CPU with narrower registers.
+
+A `Pair` is two elements of the same eight cores, which fills a 512-bit register without padding any stage further.
+A primitive that takes a `Vec` also takes a `Pair`, and then works on both elements.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, ClassVar, Self, TypeVar, get_type_hints
 
@@ -26,15 +30,37 @@ I1, I8, I32, I64, F32, F64 = *(ir.IntType(bits) for bits in (1, 8, 32, 64)), ir.
 builder: ContextVar[Any] = ContextVar("builder")
 """Where instructions go while a primitive runs."""
 codegen: ContextVar[Any] = ContextVar("codegen")
+paired: ContextVar[bool] = ContextVar("paired", default=False)
+
+
+@contextmanager
+def in_pairs(wanted: bool = True) -> Iterator[None]:
+    """Within this context, the vectors that are emitted hold two elements of each core."""
+    before = paired.set(wanted)
+    try:
+        yield
+    finally:
+        paired.reset(before)
 
 
 def vector(element: Any) -> Any:
-    return ir.VectorType(element, LANES)
+    return ir.VectorType(element, 2 * LANES if paired.get() else LANES)
+
+
+def shuffle(a: Any, b: Any, picks: Iterable[int]) -> Any:
+    """Pick from the values of two LLVM vectors, which are numbered in a row."""
+    chosen = list(picks)
+    return builder.get().shuffle_vector(a, b, ir.VectorType(I32, len(chosen))(chosen))
 
 
 def broadcast(scalar: Any) -> Any:
     first = builder.get().insert_element(vector(scalar.type)(ir.Undefined), scalar, I32(0))
-    return builder.get().shuffle_vector(first, first, vector(I32)([0] * LANES))
+    return shuffle(first, first, [0] * first.type.count)
+
+
+def has_feature(name: str) -> bool:
+    """Say whether the CPU that is compiled for has the feature that LLVM knows by this name."""
+    return f"+{name}" in codegen.get().magic_tuple()[2].split(",")
 
 
 def call(name: str, result: Any, *arguments: Any) -> Any:
@@ -60,8 +86,8 @@ class _Lanes(Traced):
     element: ClassVar[Any]
 
     @classmethod
-    def of(cls, value: Self | float) -> Self:
-        return value if isinstance(value, cls) else cls(vector(cls.element)([value] * LANES))
+    def of(cls, value: _Lanes | float) -> Self:
+        return cls(value.value if isinstance(value, _Lanes) else vector(cls.element)(value))
 
     def _emit(self, instruction: str, other: Self | float) -> Self:
         return type(self)(getattr(builder.get(), instruction)(self.value, self.of(other).value))
@@ -118,10 +144,15 @@ class Vec(_Lanes):
 
     def apply(self, function: str, *others: Vec | float) -> Vec:
         """One of LLVM's own functions."""
-        return Vec(call(f"llvm.{function}.v{LANES}f32", vector(F32), self.value, *(Vec.of(x).value for x in others)))
+        kind = vector(F32)
+        return Vec(call(f"llvm.{function}.v{kind.count}f32", kind, self.value, *(Vec.of(x).value for x in others)))
 
     def bits(self) -> Bits:
         return Bits(builder.get().bitcast(self.value, vector(I32)))
+
+
+class Pair(Vec):
+    """Two fp32 values on each of eight cores. A `Vec` stands for the same value twice."""
 
 
 class Bits(_Lanes):
@@ -164,22 +195,40 @@ class Bits(_Lanes):
         return Vec(builder.get().bitcast(self.value, vector(F32)))
 
 
-def _numba_type(lanes: type[_Lanes]) -> Any:
-    kind: Any = type(f"{lanes.__name__}Type", (types.Type,), {})
-    register_model(kind)(lambda manager, of: models.PrimitiveModel(manager, of, vector(lanes.element)))
-    return kind(lanes.__name__)
+def _numba_type(name: str, element: Any, count: int) -> Any:
+    kind: Any = type(f"{name}Type", (types.Type,), {})
+    register_model(kind)(lambda manager, of: models.PrimitiveModel(manager, of, ir.VectorType(element, count)))
+    return kind(name)
 
 
-Vec.numba_type, Mask.numba_type = _numba_type(Vec), _numba_type(Mask)
+Vec.numba_type, Mask.numba_type = _numba_type("Vec", F32, LANES), _numba_type("Mask", I1, LANES)
+Pair.numba_type = _numba_type("Pair", F32, 2 * LANES)
+_PAIRED = {Vec.numba_type: Pair.numba_type, Mask.numba_type: _numba_type("PairMask", I1, 2 * LANES)}
 SCALARS = {int: types.int64, float: types.float32, bool: types.boolean, type(None): types.none}
 
 
 def _spread_number(context: Any, into: Any, given: Any, wanted: Any, value: Any) -> Any:
     builder.set(into)
-    return broadcast(context.cast(into, value, given, types.float32))
+    with in_pairs(wanted == Pair.numba_type):
+        return broadcast(context.cast(into, value, given, types.float32))
 
 
-lower_cast(types.Number, type(Vec.numba_type))(_spread_number)
+def _twice(context: Any, into: Any, given: Any, wanted: Any, value: Any) -> Any:
+    builder.set(into)
+    return shuffle(value, value, range(2 * LANES))
+
+
+for _single, _double in _PAIRED.items():
+    lower_cast(type(_single), type(_double))(_twice)
+for _kind in (Vec, Pair):
+    lower_cast(types.Number, type(_kind.numba_type))(_spread_number)
+
+
+def _signature(given: Sequence[Any], result: Any, *wanted: Any) -> Any:
+    """If a pair is given where a single vector is wanted, all the vectors become pairs."""
+    if any(_PAIRED.get(each) == kind for each, kind in zip(wanted, given, strict=True)):
+        return signature(*(_PAIRED.get(each, each) for each in (result, *wanted)))
+    return signature(result, *wanted)
 
 
 def register(key: Any, emit: Callable[..., Any], typer: Callable[..., Any], *pattern: Any) -> None:
@@ -189,22 +238,28 @@ def register(key: Any, emit: Callable[..., Any], typer: Callable[..., Any], *pat
         into.function.attributes.add("optsize")  # Loops here are short: unrolled, they take longer to run and compile.
         builder.set(into)
         codegen.set(context.codegen())
-        result = emit(found, *values)
+        with in_pairs(any(kind in _PAIRED.values() for kind in found.args)):
+            result = emit(found, *values)
         return context.get_dummy_value() if result is None else result
 
-    members = {"key": key, "generic": lambda self, arguments, keywords: typer(*arguments)}
+    members = {"key": key, "prefer_literal": True, "generic": lambda self, arguments, keywords: typer(*arguments)}
     infer_global(key, types.Function(type("Primitive", (AbstractTemplate,), members)))
     lower_builtin(key, *pattern or [types.VarArg(types.Any)])(lower)
 
 
 def _parameter_type(hint: Any, given: Any) -> Any:
+    if hint is int and isinstance(given, types.IntegerLiteral):
+        return given
     return SCALARS.get(hint) or (given if issubclass(hint, tuple) else hint.type_for(given))
 
 
 def _traced(hint: Any, value: Any, kind: Any) -> Any:
+    """A number that is known while the kernel compiles becomes an LLVM constant."""
     if hint in SCALARS:
-        return value
-    return hint(*cgutils.unpack_tuple(builder.get(), value)) if issubclass(hint, tuple) else hint(value, kind)
+        return I64(kind.literal_value) if isinstance(kind, types.IntegerLiteral) else value
+    if issubclass(hint, tuple):
+        return hint(*map(_traced, [int] * len(kind), cgutils.unpack_tuple(builder.get(), value), kind))
+    return hint(value, kind)
 
 
 def primitive(function: F) -> F:
@@ -213,7 +268,7 @@ def primitive(function: F) -> F:
 
     def typer(*given: Any) -> Any:
         wanted = [_parameter_type(hint, kind) for hint, kind in zip(parameters, given, strict=True)]
-        return signature(_parameter_type(result, given[0] if given else None), *wanted)
+        return _signature(given, _parameter_type(result, types.unliteral(given[0]) if given else None), *wanted)
 
     def emit(found: Any, *values: Any) -> Any:
         value = function(*map(_traced, parameters, values, found.args))
@@ -225,12 +280,13 @@ def primitive(function: F) -> F:
 
 def _operator(name: str, lanes: type[_Lanes], result: type[_Lanes], operands: int = 2) -> None:
     function: Any = abs if name == "abs" else getattr(operator, name)
-    own = lanes.numba_type
+    own = lanes.numba_type, _PAIRED[lanes.numba_type]
 
     def typer(*given: Any) -> Any:
-        return signature(result.numba_type, *[own] * operands) if own in given else None
+        return _signature(given, result.numba_type, *[own[0]] * operands) if set(own) & set(given) else None
 
-    register(function, lambda _, *values: function(*map(lanes, values)).value, typer, *[type(own)] * operands)
+    for kind in own:
+        register(function, lambda _, *values: function(*map(lanes, values)).value, typer, *[type(kind)] * operands)
 
 
 for _name in ("add", "sub", "mul", "truediv", "iadd"):
@@ -246,6 +302,21 @@ for _name in ("neg", "abs"):
 @primitive
 def splat(value: Vec | float) -> Vec:
     return Vec.of(value)
+
+
+@primitive
+def pair_of(first: Vec | float, second: Vec | float) -> Pair:
+    return Pair(shuffle(Vec.of(first).value, Vec.of(second).value, range(2 * LANES)))
+
+
+@primitive
+def first_of(pair: Pair | Vec) -> Vec:
+    return Vec(shuffle(pair.value, pair.value, range(LANES)))
+
+
+@primitive
+def second_of(pair: Pair | Vec) -> Vec:
+    return Vec(shuffle(pair.value, pair.value, range(LANES, 2 * LANES)))
 
 
 @primitive
@@ -278,13 +349,13 @@ def select(mask: Mask, chosen: Vec | float, otherwise: Vec | float) -> Vec:
 
 @primitive
 def any_lane(mask: Mask) -> bool:
-    found: bool = call(f"llvm.vector.reduce.or.v{LANES}i1", I1, mask.value)
+    found: bool = call(f"llvm.vector.reduce.or.v{mask.value.type.count}i1", I1, mask.value)
     return found
 
 
 @primitive
 def every_lane(mask: Mask) -> bool:
-    found: bool = call(f"llvm.vector.reduce.and.v{LANES}i1", I1, mask.value)
+    found: bool = call(f"llvm.vector.reduce.and.v{mask.value.type.count}i1", I1, mask.value)
     return found
 
 

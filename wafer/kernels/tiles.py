@@ -5,30 +5,46 @@ Tiles are small and of any shape, so each size of block has a loop of its own. T
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import product
 from typing import Any, NamedTuple
 
+from llvmlite import ir
 from numba.core import cgutils
 
-from waferscale.wafer.kernels.simd import I64, Vec, builder, fma, primitive
-from waferscale.wafer.kernels.views import ABSENT, View, at, load, prefetch, prefetch_below, store
+from waferscale.wafer.kernels import CACHE_LINE_BYTES, LANES
+from waferscale.wafer.kernels.compiler import Small, ZeroOrOne
+from waferscale.wafer.kernels.simd import (
+    I1,
+    I64,
+    Vec,
+    builder,
+    first_of,
+    fma,
+    has_feature,
+    in_pairs,
+    pair_of,
+    primitive,
+    second_of,
+    shuffle,
+)
+from waferscale.wafer.kernels.views import ABSENT, View, absent, at, load, load_pair, prefetch, store
 
-_OUTPUTS, _TOKENS = 4, 3  # with three inputs and a weight, the 16 registers of AVX2
-_LEAST_AHEAD = 128
-"""Elements between the weights in use and those that are being fetched."""
+_AHEAD_BYTES = 4096
+"""Between the weights in use and those that are being fetched."""
+_EVEN = [*range(LANES), *range(2 * LANES, 3 * LANES)]
+_ODD = [place + LANES for place in _EVEN]
 
 
 class Matrix(NamedTuple):
     """Element (o, i) is at o x `output_step` + i x `input_step`. An output has `groups` scales of `group` inputs."""
 
     outputs: int
-    inputs: int
+    inputs: Small
     output_step: int
     input_step: int
-    groups: int
+    groups: ZeroOrOne
     group: int
 
 
@@ -43,14 +59,15 @@ class _Matmul:
     target: View
     target_step: int
     accumulate: bool
-    ahead: Any
-    """A variable: the address to fetch next. It gains `pace` bytes for each input of a block."""
-    pace: int
 
 
 def _plus(start: Any, count: Any, size: Any = 1) -> Any:
     start, count, size = (I64(n) if isinstance(n, int) else n for n in (start, count, size))
     return builder.get().add(start, builder.get().mul(count, size))
+
+
+def _known(number: Any) -> int | None:
+    return int(number.constant) if isinstance(number, ir.Constant) else None
 
 
 def _choose(a: Any, how: str, b: Any) -> Any:
@@ -63,57 +80,142 @@ def _loop(start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
         yield index
 
 
-def _blocks(total: Any, most: int) -> Iterator[tuple[Any, int]]:
-    """The caller's loop body is emitted for whole blocks, and then for each size that the last one can have."""
+def _blocks(total: Any, sizes: Sequence[int]) -> Iterator[list[Any]]:
+    """Emit the caller's loop body for blocks of the first size, and then for at most one block of each other size."""
+    if _known(total) == 1:
+        yield [I64(0)]
+        return
     emit = builder.get()
-    rest = emit.urem(total, I64(most))
-    whole = emit.sub(total, rest)
-    with _loop(I64(0), whole, most) as first:
-        yield first, most
-    for size in range(1, most):
-        with emit.if_then(emit.icmp_signed("==", rest, I64(size))):
-            yield whole, size
+    done = emit.sub(total, emit.urem(total, I64(sizes[0])))
+    with _loop(I64(0), done, sizes[0]) as first:
+        yield [_plus(first, n) for n in range(sizes[0])]
+    for size in sizes[1:]:
+        fits = emit.icmp_signed("<=", _plus(done, size), total)
+        with emit.if_then(fits):
+            yield [_plus(done, n) for n in range(size)]
+        done = emit.select(fits, _plus(done, size), done)
 
 
-def _inputs(p: _Matmul, outputs: list[Any]) -> Iterator[tuple[Any, list[Vec]]]:
-    """A loop over the inputs, with each output's scale."""
+def _token_blocks() -> tuple[int, ...]:
+    """A block has sums for four outputs of each token. Those of three tokens need the registers of AVX-512."""
+    return (3, 2, 1) if has_feature("avx512f") else (1,)
+
+
+def _input_groups(p: _Matmul, outputs: list[Any]) -> Iterator[tuple[Any, Any, list[Vec]]]:
+    """Loop over the ranges of inputs that share their scales, with each output's scale."""
     if p.scales.dtype == ABSENT:
-        with _loop(I64(0), p.matrix.inputs) as i:
-            yield i, [Vec.of(1.0)] * len(outputs)
+        yield I64(0), p.matrix.inputs, [Vec.of(1.0)] * len(outputs)
         return
     with _loop(I64(0), p.matrix.groups) as group:
-        scales = [load(p.scales, _plus(group, output, p.matrix.groups)) for output in outputs]
         start = _plus(0, group, p.matrix.group)
-        with _loop(start, _choose(_plus(start, p.matrix.group), "<", p.matrix.inputs)) as i:
-            yield i, scales
+        scales = [load(p.scales, _plus(group, output, p.matrix.groups)) for output in outputs]
+        yield start, _choose(_plus(start, p.matrix.group), "<", p.matrix.inputs), scales
 
 
-def _block(p: _Matmul, tokens: list[Any], outputs: list[Any]) -> None:
-    """Each sum takes the inputs in order, so the size of the block changes no result."""
-    emit = builder.get()
-    sources = [at(p.source, _plus(0, token, p.source_step)) for token in tokens]
-    rows = [at(p.weights, _plus(0, output, p.matrix.output_step)) for output in outputs]
-    sums = [[cgutils.alloca_once_value(emit, Vec.of(0.0).value) for _ in tokens] for _ in outputs]
-    for i, scales in _inputs(p, outputs):
-        prefetch(emit.load(p.ahead))
-        emit.store(_plus(emit.load(p.ahead), p.pace), p.ahead)
-        values = [load(source, i) for source in sources]
-        for row, scale, own in zip(rows, scales, sums, strict=True):
-            weight = load(row, _plus(0, i, p.matrix.input_step)) * scale
+class _Sums:
+    """A block's sums, by output and token, which stay in registers."""
+
+    def __init__(self, outputs: int, tokens: int) -> None:
+        zero = Vec.of(0.0).value
+        self._sums = [[cgutils.alloca_once_value(builder.get(), zero) for _ in range(tokens)] for _ in range(outputs)]
+
+    def add(self, weights: list[Vec], values: list[Vec]) -> None:
+        emit = builder.get()
+        for weight, own in zip(weights, self._sums, strict=True):
             for value, total in zip(values, own, strict=True):
                 emit.store(fma(weight, value, Vec(emit.load(total))).value, total)
-    starts = [at(at(p.target, _plus(0, token, p.target_step)), outputs[0]) for token in tokens]
-    places = list(product(starts, map(I64, range(len(outputs)))))
-    for start, n in product(starts, range(0, len(outputs), 2)):
-        prefetch_below(start, I64(n), I64(1))
-    results = [Vec(emit.load(own[t])) for t, own in product(range(len(tokens)), sums)]
-    with emit.if_else(p.accumulate) as (adding, replacing):
-        with adding:
-            for (start, n), result in zip(places, results, strict=True):
-                store(start, n, fma(p.gate, result, load(start, n)))
-        with replacing:
-            for (start, n), result in zip(places, results, strict=True):
-                store(start, n, p.gate * result)
+
+    def of_token(self, token: int) -> list[Vec]:
+        return [Vec(builder.get().load(own[token])) for own in self._sums]
+
+
+def _write(p: _Matmul, tokens: list[Any], first: Any, results: list[list[Vec]]) -> None:
+    """Store each token's results from output `first` on. All but the last of them are pairs."""
+    targets = [at(at(p.target, _plus(0, token, p.target_step)), first) for token in tokens]
+    wide = results[0][0].value.type.count > LANES
+    gate = pair_of(p.gate, p.gate) if wide else p.gate
+    with builder.get().if_else(p.accumulate) as branches, in_pairs(wide):
+        for branch, adding in zip(branches, (True, False), strict=True):
+            with branch:
+                for target, own in zip(targets, results, strict=True):
+                    for n, result in enumerate(own):
+                        store(
+                            target, I64(2 * n), fma(gate, result, load(target, I64(2 * n))) if adding else gate * result
+                        )
+
+
+def _add_halves(sums: list[Vec]) -> list[Vec]:
+    """Add each output's even inputs to its odd ones, and pair the outputs up."""
+    if len(sums) == 1:
+        return [first_of(sums[0]) + second_of(sums[0])]
+    both = [(a.value, b.value) for a, b in zip(sums[::2], sums[1::2], strict=True)]
+    return [Vec(shuffle(a, b, _EVEN)) + Vec(shuffle(a, b, _ODD)) for a, b in both]
+
+
+class _Fetcher:
+    """Prefetches weights at the rate at which they are used.
+
+    In a large tile it fetches the rows that come next, and otherwise the same tile of the cores below, which may be
+    far away if it is one expert's. Several sweeps of a tile share the fetching out. A strided matrix is not fetched.
+    """
+
+    def __init__(self, weights: View, matrix: Matrix, rows: Any) -> None:
+        emit, together = builder.get(), _token_blocks()[0]
+        sweeps = emit.udiv(_plus(together - 1, _choose(rows, ">", I64(1))), I64(together))
+        line = _plus(0, matrix.inputs, weights.element_bytes)
+        tile = _choose(_plus(0, line, matrix.outputs), ">", I64(1))
+        below = _plus(0, emit.udiv(_plus(_AHEAD_BYTES - 1, tile), tile), weights.row_bytes)
+        large = emit.and_(emit.icmp_signed(">", tile, I64(4 * _AHEAD_BYTES)), emit.icmp_signed("==", sweeps, I64(1)))
+        distance = emit.select(large, _choose(_plus(0, line, 4), ">", I64(_AHEAD_BYTES)), below)
+        distance = emit.select(emit.icmp_signed("==", matrix.output_step, matrix.inputs), distance, I64(0))
+        self._next = cgutils.alloca_once_value(emit, emit.add(weights.address, distance))
+        self._sixty_fourths = emit.udiv(_plus(63, sweeps), sweeps)
+        self._element_bytes = weights.element_bytes
+
+    def use(self, elements: int) -> None:
+        emit, size = builder.get(), elements * self._element_bytes
+        address = emit.load(self._next)
+        for offset in range(0, size, CACHE_LINE_BYTES):
+            prefetch(_plus(address, offset))
+        emit.store(emit.add(address, emit.lshr(_plus(63, self._sixty_fourths, size), I64(6))), self._next)
+
+
+def _two_inputs(views: Sequence[View], i: Any, odd: bool) -> list[Vec]:
+    """Load input i and the next from each view, or for the last of an odd number, input i and a zero."""
+    return [pair_of(load(view, i), 0.0) if odd else load_pair(view, i) for view in views]
+
+
+def _input_pairs(start: Any, stop: Any) -> Iterator[tuple[Any, bool]]:
+    emit, last = builder.get(), _plus(stop, -1)
+    with _loop(start, last, 2) as i:
+        yield i, False
+    with emit.if_then(emit.trunc(emit.sub(stop, start), I1)):
+        yield last, True
+
+
+def _sweep(p: _Matmul, tokens: list[Any], fetcher: _Fetcher) -> None:
+    """Multiply the whole tile by a block of tokens.
+
+    Each sum takes its even inputs in order, and its odd ones, so the shape of a block changes no result. If the inputs
+    are few and known, they stay in registers, and there is no loop over them.
+    """
+    sources = [at(p.source, _plus(0, token, p.source_step)) for token in tokens]
+    inputs = _known(p.matrix.inputs) if p.scales.dtype == ABSENT or _known(p.matrix.groups) == 1 else None
+    unrolled = [(I64(i), i + 1 == inputs) for i in range(0, inputs or 0, 2)]
+    held = [_two_inputs(sources, *each) for each in unrolled]
+    for outputs in _blocks(p.matrix.outputs, (2, 1) if unrolled else (4, 2, 1)):
+        rows = [at(p.weights, _plus(0, output, p.matrix.output_step)) for output in outputs]
+        with in_pairs():
+            sums = _Sums(len(outputs), len(tokens))
+        for start, stop, scales in _input_groups(p, outputs):
+            twice = [pair_of(scale, scale) for scale in scales]
+            fetcher.use(len(rows) * (inputs or 0))
+            for number, (i, odd) in enumerate(unrolled or _input_pairs(start, stop)):
+                fetcher.use(0 if unrolled else len(rows) * (1 if odd else 2))
+                weights, values = _two_inputs(rows, i, odd), held[number] if unrolled else _two_inputs(sources, i, odd)
+                with in_pairs():
+                    sums.add([weight * scale for weight, scale in zip(weights, twice, strict=True)], values)
+        _write(p, tokens, outputs[0], [_add_halves(sums.of_token(token)) for token in range(len(tokens))])
 
 
 @primitive
@@ -129,18 +231,34 @@ def multiply(
     rows: int,
     accumulate: bool,
 ) -> None:
-    """target[t] = `gate` x (weights @ source[t])."""
-    emit = builder.get()
-    # One sweep of the tile fetches the rows that come next. Several sweeps share out the fetching of the next tile.
-    sweeps = emit.udiv(_plus(_TOKENS - 1, _choose(rows, ">", I64(1))), I64(_TOKENS))
-    rows_ahead = emit.select(emit.icmp_signed(">", sweeps, I64(1)), matrix.outputs, I64(_OUTPUTS))
-    ahead = at(weights, _choose(_plus(0, rows_ahead, matrix.inputs), ">", I64(_LEAST_AHEAD)))
-    pace = emit.udiv(_plus(_OUTPUTS * weights.bits - 1, sweeps), sweeps)
-    p = _Matmul(
-        *(source, source_step, weights, scales, matrix, Vec.of(gate), target, target_step, accumulate),
-        ahead=cgutils.alloca_once_value(emit, ahead.address),
-        pace=pace,
-    )
-    for token, tokens in _blocks(rows, _TOKENS):
-        for output, outputs in _blocks(matrix.outputs, _OUTPUTS):
-            _block(p, [_plus(token, n) for n in range(tokens)], [_plus(output, n) for n in range(outputs)])
+    """target[t] = `gate` x (weights @ source[t]), for a matrix whose `input_step` is one."""
+    p = _Matmul(source, source_step, weights, scales, matrix, Vec.of(gate), target, target_step, accumulate)
+    fetcher = _Fetcher(weights, matrix, rows)
+    for tokens in _blocks(rows, _token_blocks()):
+        _sweep(p, tokens, fetcher)
+
+
+@primitive
+def multiply_transposed(
+    source: View,
+    source_step: int,
+    weights: View,
+    matrix: Matrix,
+    gate: Vec | float,
+    target: View,
+    target_step: int,
+    rows: int,
+    accumulate: bool,
+) -> None:
+    """As `multiply`, for a matrix with no scales whose `output_step` is one. Each sum takes its inputs in order."""
+    p = _Matmul(source, source_step, weights, absent(), matrix, Vec.of(gate), target, target_step, accumulate)
+    for tokens in _blocks(rows, _token_blocks()):
+        for outputs in _blocks(matrix.outputs, (8, 4, 2, 1)):
+            sources, wide = [at(source, _plus(0, token, source_step)) for token in tokens], len(outputs) > 1
+            with in_pairs(wide):
+                sums = _Sums(len(outputs[::2]), len(tokens))
+            with _loop(I64(0), matrix.inputs) as i:
+                values = [pair_of(x, x) if wide else x for x in (load(x, i) for x in sources)]
+                with in_pairs(wide):
+                    sums.add([load(weights, _plus(output, i, matrix.input_step)) for output in outputs[::2]], values)
+            _write(p, tokens, outputs[0], [sums.of_token(token) for token in range(len(tokens))])

@@ -1,6 +1,7 @@
 """A kernel's window on a buffer, and the loads and stores that go through it. Nothing here checks bounds.
 
-Element e of eight neighbouring cores is one vector in host memory, so it starts e x (bits of the type) bytes in.
+Element e of eight neighbouring cores is one vector in host memory, so it starts e x (bits of the type) bytes in. A
+packed view has fewer lanes: a load gives meaningless values in the others, and a store leaves them out.
 """
 
 from functools import cache
@@ -11,7 +12,7 @@ from numba import types
 from numba.extending import models, register_model
 
 from waferscale.wafer.ir.memory import BITS
-from waferscale.wafer.kernels import LANES
+from waferscale.wafer.kernels import CACHE_LINE_BYTES, LANES
 from waferscale.wafer.kernels.formats import narrow, raw_type, widen
 from waferscale.wafer.kernels.simd import (
     I1,
@@ -19,19 +20,26 @@ from waferscale.wafer.kernels.simd import (
     I32,
     I64,
     Mask,
+    Pair,
     Traced,
     Vec,
     broadcast,
     builder,
     call,
+    first_of,
+    in_pairs,
+    pair_of,
+    paired,
     primitive,
+    second_of,
     select,
+    shuffle,
     vector,
 )
 
 ABSENT = "absent"
 DTYPES = (ABSENT, *BITS)
-"""In a kernel's arguments, a storage type is its place here."""
+"""In a kernel's arguments, a storage type is its place here, plus their number for each lane that is packed away."""
 
 _FIELDS = ir.ArrayType(I64, 3)
 _ViewType: Any = type("ViewType", (types.Type,), {})
@@ -39,9 +47,10 @@ register_model(_ViewType)(lambda manager, of: models.PrimitiveModel(manager, of,
 
 
 @cache
-def view_type(dtype: str) -> Any:
-    kind = _ViewType(f"View_{dtype}")
-    kind.storage = dtype
+def view_type(code: int) -> Any:
+    missing, place = divmod(code, len(DTYPES))
+    kind = _ViewType(f"View_{DTYPES[place]}_{LANES - missing}")
+    kind.storage, kind.lanes = DTYPES[place], LANES - missing
     return kind
 
 
@@ -51,12 +60,19 @@ class View(Traced):
     def __init__(self, value: Any, numba_type: Any) -> None:
         self.value, self.kind = value, numba_type
         self.dtype: str = numba_type.storage
+        self.lanes: int = numba_type.lanes
         self.bits = BITS.get(self.dtype, 0)
+        self.element_bytes = self.bits * self.lanes // 8
         self.address, self.row_bytes, self.panel_bytes = (builder.get().extract_value(value, n) for n in range(3))
 
     @classmethod
     def type_for(cls, given: Any) -> Any:
-        return given or view_type(ABSENT)
+        return given or view_type(DTYPES.index(ABSENT))
+
+    @property
+    def holds_pairs(self) -> bool:
+        """Whether two elements are read and written as one vector."""
+        return self.bits >= 8 and self.lanes == LANES
 
     def moved(self, count: Any, size: Any) -> Self:
         emit = builder.get()
@@ -86,7 +102,7 @@ def _write(address: Any, value: Any) -> None:
 @primitive
 def absent() -> View:
     """This stands in for an operand that a kernel can do without."""
-    return View(_FIELDS([0, 0, 0]), view_type(ABSENT))
+    return View(_FIELDS([0, 0, 0]), View.type_for(None))
 
 
 @primitive
@@ -104,7 +120,7 @@ def present(view: View) -> bool:
 @primitive
 def at(view: View, element: int) -> View:
     """The rest of a buffer, from an element on."""
-    return view.moved(element, bits_of(view))
+    return view.moved(element, I64(view.element_bytes))
 
 
 @primitive
@@ -132,13 +148,34 @@ def fills_row(slab: View, elements: int) -> bool:
 def load(view: View, element: int) -> Vec:
     if view.dtype == ABSENT:
         return Vec.of(0.0)
+    if paired.get() and not view.holds_pairs:
+        with in_pairs(False):
+            return pair_of(load(view, element), load(at(view, element), I64(1)))
     return widen(_read(at(view, element).address, raw_type(view.dtype)), view.dtype)
 
 
 @primitive
+def load_pair(view: View, element: int) -> Pair:
+    """An element and the next."""
+    with in_pairs():
+        return Pair(load(view, element).value)
+
+
+@primitive
 def store(view: View, element: int, value: Vec | float) -> None:
-    if view.dtype != ABSENT:
-        _write(at(view, element).address, narrow(Vec.of(value), view.dtype))
+    """A pair goes to an element and the next."""
+    if paired.get() and not view.holds_pairs:
+        pair = Vec.of(value)
+        with in_pairs(False):
+            store(view, element, first_of(pair))
+            store(at(view, element), I64(1), second_of(pair))
+    elif view.dtype != ABSENT:
+        raw = narrow(Vec.of(value), view.dtype)
+        if view.lanes < LANES and view.bits == 4:
+            raw = builder.get().trunc(raw, ir.IntType(4 * view.lanes))
+        elif view.lanes < LANES:
+            raw = shuffle(raw, raw, range(view.lanes))
+        _write(at(view, element).address, raw)
 
 
 @primitive
@@ -157,17 +194,18 @@ def temporary(like: View, elements: int) -> View:
 
 @primitive
 def transpose(source: View, target: View, step: int) -> None:
-    """Eight elements of each of eight cores become one vector for each core, `step` vectors apart."""
-    emit, kind = builder.get(), raw_type(source.dtype)
-    vectors = [_read(at(source, I64(n)).address, kind) for n in range(LANES)]
+    """Sixteen elements of each of eight cores become one pair of vectors for each core, `step` vectors apart.
+
+    Pair n holds elements 2n and 2n + 1, so a core gets its even elements and then its odd ones.
+    """
+    with in_pairs():
+        pairs = [_read(at(source, I64(2 * n)).address, raw_type(source.dtype)) for n in range(LANES)]
     for bit in (1 << n for n in range(LANES.bit_length() - 1)):
-        low = vector(I32)([LANES + lane - bit if lane & bit else lane for lane in range(LANES)])
-        high = vector(I32)([LANES + lane if lane & bit else lane + bit for lane in range(LANES)])
-        vectors = [
-            emit.shuffle_vector(vectors[n & ~bit], vectors[n | bit], high if n & bit else low) for n in range(LANES)
-        ]
-    for lane, value in enumerate(vectors):
-        _write(at(target, emit.mul(step, I64(lane))).address, value)
+        low = [2 * LANES + place - bit if place & bit else place for place in range(2 * LANES)]
+        high = [2 * LANES + place if place & bit else place + bit for place in range(2 * LANES)]
+        pairs = [shuffle(pairs[n & ~bit], pairs[n | bit], high if n & bit else low) for n in range(LANES)]
+    for lane, value in enumerate(pairs):
+        _write(at(target, builder.get().mul(step, I64(lane))).address, value)
 
 
 def prefetch(address: Any) -> None:
@@ -178,6 +216,13 @@ def prefetch(address: Any) -> None:
 @primitive
 def prefetch_at(view: View, element: int) -> None:
     prefetch(at(view, element).address)
+
+
+@primitive
+def prefetch_sixteen(view: View) -> None:
+    """Hint at every cache line of the first sixteen elements."""
+    for offset in range(0, 2 * LANES * view.bits, CACHE_LINE_BYTES):
+        prefetch(builder.get().add(view.address, I64(offset)))
 
 
 @primitive
