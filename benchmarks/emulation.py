@@ -1,10 +1,11 @@
-"""Measure the emulator against its targets: python benchmarks/emulation.py [ROW ...] [--llama-bench PATH --gguf FILE]
+"""Measure the emulator against its targets: python benchmarks/emulation.py [ROW ...] [--gguf FILE]
 
 It needs the `bench` extra, and downloads GPT-2 and SmolLM2-135M. The emulator's times are those that `run` reports.
 Rivals take turns with it, and each side's best round counts.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import subprocess
@@ -16,13 +17,16 @@ from typing import Any, NamedTuple
 
 import emulation_rivals as rivals
 import numba
+from emulation_models import CONFIGS
 
 import waferscale
 from waferscale.runtime.host import Host
 
 MODELS = {"GPT-2": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 GPT2, SMOLLM2 = MODELS.values()
-PROMPT, TOKENS, PREFILL = 8, 64, 256
+PROMPT, TOKENS, PREFILL, SEQUENCES = 8, 64, 512, 8
+LONG_PROMPT = 2000
+NARROW_REGIONS = ("3x576", "9x192")
 WHOLE_WAFER = ("--layers-per-stage", "1", "--region", "251x280")
 
 
@@ -65,9 +69,10 @@ def command(*words: str, **variables: str) -> Finished:
     return Finished(float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024), done.stdout, done.stderr)
 
 
-def run_apart(*words: str) -> tuple[dict[str, Any], int]:
+def run_apart(*words: str, prompt: int = 4) -> tuple[dict[str, Any], int]:
     """The result of `waferscale run`, and its peak memory."""
-    done = command("run", *words, "--prompt-ids", "1,2,3,4", "--tokens", "8", "--ignore-eos", "--json")
+    ids = ",".join(map(str, range(1, prompt + 1)))
+    done = command("run", *words, "--prompt-ids", ids, "--tokens", "8", "--ignore-eos", "--json")
     return json.loads(done.out), done.peak_bytes
 
 
@@ -79,42 +84,61 @@ def report_memory(work: str, result: dict[str, Any], peak_bytes: int) -> None:
     report(f"Peak memory, {work}", measured, f"at most {allowed / 1e6:,.0f} MB", peak_bytes <= allowed)
 
 
-def _decode(options: argparse.Namespace, objective: str, least: float) -> None:
+def _decode(options: argparse.Namespace, work: str, rival: rivals.Rival, least: float, model: str, **how: Any) -> None:
+    ours, theirs = in_turns(
+        options.rounds, lambda: token_seconds(model, **how), lambda: rival.token_seconds(PROMPT, TOKENS)
+    )
+    measured = f"{1 / ours:.1f} tokens/s, {theirs / ours:.2f} times the {1 / theirs:.1f} of {rival.name}"
+    report(f"Decode, {work}", measured, f"at least {least}", theirs / ours >= least)
+
+
+def _prefill(options: argparse.Namespace, work: str, rival: rivals.Rival, least: float, model: str, **how: Any) -> None:
+    ours, theirs = in_turns(
+        options.rounds,
+        lambda: emulate(model, PREFILL + 1, 1, objective="cores", **how).prefill_seconds,
+        lambda: rival.prefill_seconds(PREFILL),
+    )
+    measured = f"{PREFILL / ours:.0f} tokens/s, {theirs / ours:.2f} times the {PREFILL / theirs:.0f} of {rival.name}"
+    report(f"Prefill of {PREFILL}, {work}", measured, f"at least {least}" if least else "", theirs / ours >= least)
+
+
+def llamacpp(options: argparse.Namespace) -> None:
+    if not (options.gguf and importlib.util.find_spec("llama_cpp")):
+        report("llama.cpp", "skipped; install llama-cpp-python, and give --gguf with SmolLM2-135M in F16")
+        return
+    rival = rivals.LlamaCpp(options.gguf)
+    _decode(options, "SmolLM2-135M, --objective cores", rival, 0.9, SMOLLM2, objective="cores")
+    _decode(options, "SmolLM2-135M, the default mapping", rival, 0.9, SMOLLM2)
+    _prefill(options, "SmolLM2-135M", rival, 0.4, SMOLLM2)
+
+
+def transformers(options: argparse.Namespace) -> None:
     for name, model in MODELS.items():
-        native = rivals.Transformers(model)
-        ours, theirs = in_turns(
-            options.rounds,
-            lambda model=model: token_seconds(model, objective=objective),
-            lambda native=native: native.token_seconds(PROMPT, TOKENS),
-        )
-        measured = f"{1 / ours:.1f} tokens/s, {theirs / ours:.2f} times transformers' {1 / theirs:.1f}"
-        report(f"Decode, {name}, --objective {objective}", measured, f"at least {least}", theirs / ours >= least)
+        rival = rivals.Transformers(model)
+        _decode(options, f"{name}, --objective cores", rival, 2, model, objective="cores")
+        _decode(options, f"{name}, the default mapping", rival, 0.5, model)
+        _prefill(options, name, rival, 0.33, model)
+        _prefill(options, f"{name}, --prefill meshgemm", rival, 0, model, prefill="meshgemm")
 
 
-def decode(options: argparse.Namespace) -> None:
-    _decode(options, "cores", 2)
+def operators(options: argparse.Namespace) -> None:
+    for name, config in CONFIGS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            rival = rivals.Transformers(folder, random_weights=True)
+            _decode(options, f"{name}, --objective cores", rival, 1, folder, objective="cores", random_weights=True)
+            _prefill(options, name, rival, 1, folder, random_weights=True)
 
 
-def default(options: argparse.Namespace) -> None:
-    _decode(options, "latency", 0.5)
-
-
-def prefill(options: argparse.Namespace) -> None:
-    for name, model in MODELS.items():
-        native = rivals.Transformers(model)
-        for product in (None, "meshgemm"):
-            ours, theirs = in_turns(
-                options.rounds,
-                lambda model=model, product=product: (
-                    emulate(model, PREFILL + 1, 1, objective="cores", prefill=product).prefill_seconds
-                ),
-                lambda native=native: native.prefill_seconds(PREFILL),
-            )
-            measured = f"{ours:.2f} s, {ours / theirs:.2f} times transformers' {theirs:.2f} s"
-            if product:
-                report(f"Prefill of {PREFILL}, {name}, --prefill {product}", measured)
-            else:
-                report(f"Prefill of {PREFILL}, {name}", measured, "at most 3", ours / theirs <= 3)
+def batch(options: argparse.Namespace) -> None:
+    how = {"objective": "cores", "batch": SEQUENCES, "context": 128}
+    one, all_ = in_turns(
+        options.rounds,
+        lambda: token_seconds(SMOLLM2, **how),
+        lambda: token_seconds(SMOLLM2, sequences=SEQUENCES, **how),
+    )
+    measured = f"{1 / all_:.1f} tokens/s in all, {one / all_:.2f} times one sequence's {1 / one:.1f}"
+    report(f"Decode, {SEQUENCES} sequences of SmolLM2-135M", measured, "at least 2", one / all_ >= 2)
 
 
 def wafer(_: argparse.Namespace) -> None:
@@ -139,10 +163,11 @@ def llama8b(_: argparse.Namespace) -> None:
 
 
 def memory(_: argparse.Namespace) -> None:
-    for name, model in MODELS.items():
-        for objective in ("cores", "latency"):
-            how = "--dtype", "fp16", "--objective", objective
-            report_memory(f"{name}, --objective {objective}", *run_apart(model, *how))
+    narrow = (("--layers-per-stage", "1", "--region", region) for region in NARROW_REGIONS)
+    for how in (("--objective", "cores"), ("--objective", "latency"), *narrow):
+        for prompt in (4, LONG_PROMPT):
+            work = f"SmolLM2-135M, {' '.join(how)}, a prompt of {prompt:,}"
+            report_memory(work, *run_apart(SMOLLM2, "--dtype", "fp16", *how, prompt=prompt))
 
 
 def startup(options: argparse.Namespace) -> None:
@@ -152,8 +177,8 @@ def startup(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as cache:
         cold = command("run", NUMBA_CACHE_DIR=cache)
         warm = min(command("run", NUMBA_CACHE_DIR=cache).seconds for _ in range(options.rounds))
-    met = cold.seconds < 45 and "Compiling" in cold.err
-    report("waferscale run, empty cache", f"{cold.seconds:.1f} s", "under 45 s, and says so", met)
+    met = cold.seconds < 30 and "Compiling" in cold.err
+    report("waferscale run, empty cache", f"{cold.seconds:.1f} s", "under 30 s, and says so", met)
     report("waferscale run, warm", f"{warm:.2f} s", "under 3 s", warm < 3)
 
 
@@ -169,26 +194,13 @@ def bandwidth(options: argparse.Namespace) -> None:
         report(f"Weights read in decode, {name}", measured)
 
 
-def llamacpp(options: argparse.Namespace) -> None:
-    if not (options.llama_bench and options.gguf):
-        report("llama.cpp", "skipped; give --llama-bench, and --gguf with SmolLM2-135M in F16")
-        return
-    ours, theirs = in_turns(
-        options.rounds,
-        lambda: token_seconds(SMOLLM2, objective="cores"),
-        lambda: rivals.llama_cpp_token_seconds(options.llama_bench, options.gguf, TOKENS),
-    )
-    report("Decode, SmolLM2-135M", f"{1 / ours:.1f} tokens/s, {theirs / ours:.2f} times llama.cpp's {1 / theirs:.1f}")
-
-
 def growth(options: argparse.Namespace) -> None:
     pairs = {
         "cores, 84,480 to 843,360": [{"layers_per_stage": 1, "region": each} for each in ("80x88", "251x280")],
         "context, 100 to 1,000 tokens": [{"objective": "cores", "prompt": each - 8} for each in (100, 1000)],
-        "batch, 1 to 10": [{"objective": "cores", "batch": 10, "context": 128, "sequences": each} for each in (1, 10)],
     }
     for name, pair in pairs.items():
-        timers = (lambda how=how: token_seconds(GPT2, tokens=16, **how) * how.get("sequences", 1) for how in pair)
+        timers = (lambda how=how: token_seconds(GPT2, tokens=16, **how) for how in pair)
         before, after = in_turns(options.rounds, *timers)
         report(
             f"A GPT-2 step with ten times the {name}",
@@ -197,22 +209,20 @@ def growth(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    every = decode, default, prefill, wafer, llama8b, memory, startup, bandwidth, llamacpp, growth
+    every = llamacpp, batch, transformers, operators, wafer, llama8b, memory, startup, bandwidth, growth
     rows = {row.__name__: row for row in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(rows)}; by default all. llama8b needs 19 GB")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each side")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--llama-bench", type=Path, help="the path of llama.cpp's llama-bench")
     parser.add_argument("--gguf", type=Path, help="SmolLM2-135M in F16, for llama.cpp")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(rows):
         parser.error(f"unknown row {unknown.pop()!r}")
     if options.rounds < 1 or not 1 <= options.threads <= numba.config.NUMBA_NUM_THREADS:
         parser.error(f"give at least one round, and from 1 to {numba.config.NUMBA_NUM_THREADS} threads")
-    for path in (options.llama_bench, options.gguf):
-        if path and not path.is_file():
-            parser.error(f"no file at {path}")
+    if options.gguf and not options.gguf.is_file():
+        parser.error(f"no file at {options.gguf}")
     numba.set_num_threads(options.threads)
     for name in options.rows or rows:
         rows[name](options)

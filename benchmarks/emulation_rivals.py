@@ -1,7 +1,5 @@
 """What the emulator is measured against, each on as many threads as Numba has."""
 
-import json
-import subprocess
 import time
 from pathlib import Path
 
@@ -18,11 +16,17 @@ _STREAMS = 4  # for each thread: one alone does not keep the memory busy
 class Transformers:
     """A model in fp32, with a cache, that computes only the last position's logits."""
 
-    def __init__(self, repository: str) -> None:
+    name = "transformers"
+
+    def __init__(self, model: str, random_weights: bool = False) -> None:
         transformers.logging.disable_progress_bar()
         torch.set_num_threads(numba.get_num_threads())
         torch.set_grad_enabled(False)
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
+        if random_weights:
+            config = transformers.AutoConfig.from_pretrained(model)
+            self._model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+        else:
+            self._model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
     def prefill_seconds(self, tokens: int) -> float:
         """The best of three, as the first pays for fresh memory."""
@@ -43,10 +47,38 @@ class Transformers:
         return (time.perf_counter() - start) / tokens
 
 
-def llama_cpp_token_seconds(binary: Path, gguf: Path, tokens: int) -> float:
-    line = [binary, "-m", gguf, "-t", numba.get_num_threads(), "-p", 0, "-n", tokens, "-r", 1, "-o", "json"]
-    out = subprocess.run(list(map(str, line)), capture_output=True, check=True).stdout
-    return 1 / float(json.loads(out)[0]["avg_ts"])
+class LlamaCpp:
+    """llama.cpp through llama-cpp-python. It runs with and without flash attention, and the faster counts."""
+
+    name = "llama.cpp"
+
+    def __init__(self, gguf: Path) -> None:
+        from llama_cpp import Llama
+
+        threads = numba.get_num_threads()
+        options = {"n_threads": threads, "n_threads_batch": threads, "n_ctx": 1024, "verbose": False}
+        self._models = [Llama(str(gguf), flash_attn=flash, **options) for flash in (False, True)]
+
+    def prefill_seconds(self, tokens: int) -> float:
+        return self._seconds([0], [list(range(tokens))])
+
+    def token_seconds(self, prompt: int, tokens: int) -> float:
+        """The tokens are given, so no time goes to choosing them."""
+        return self._seconds(list(range(prompt)), [[token] for token in range(tokens)]) / tokens
+
+    def _seconds(self, before: list[int], passes: list[list[int]]) -> float:
+        times = []
+        for model in self._models:
+            model.reset()
+            model.eval(before)
+            start = time.perf_counter()
+            for ids in passes:
+                model.eval(ids)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+
+Rival = Transformers | LlamaCpp
 
 
 @numba.njit(parallel=True)
