@@ -5,13 +5,15 @@ from functools import partial
 from waferscale.api.options.option import Option
 
 _fabric = partial(Option, commands=("fabric",))
-_WAVELETS = _fabric("wavelets", "N", "A message's length; repeatable for a collective. Default: 16.", multiple=True)
+_WAVELETS = _fabric(
+    "wavelets", "N", "Message length, in wavelets; repeatable for a collective. Default: 16.", multiple=True
+)
 
 EXPERIMENTS = {
     "random traffic": (
         _fabric("pattern", "NAME", "uniform (the default), transpose, bit-complement, neighbour, tornado or hotspot."),
-        _fabric("rate", "R", "Wavelets that a core offers each cycle. Default: a third of the bound."),
-        _fabric("rates", "R,R,...", "Several rates, one run each."),
+        _fabric("rate", "R", "Injection rate, in wavelets per core per cycle. Default: a third of what fills a link."),
+        _fabric("rates", "R,R,...", "Several injection rates, with one run for each."),
         _fabric("sweep", None, "Raise the rate from idle to past saturation."),
         _fabric("cycles", "N", "Cycles to measure, after a warm-up. Default: 4000."),
         _fabric("routing", "NAME", "xy (the default), yx, or mixed, which can deadlock."),
@@ -34,6 +36,6 @@ SHARED = (
     _fabric("hop_cycles", "N", "Cycles from router to router. Default: the hardware's."),
     _fabric("ramp_cycles", "N", "Cycles between a core and its router. Default: the hardware's."),
     _fabric("queue", "N", "Wavelets that a queue holds. Default: the hardware's."),
-    _fabric("links", None, "Print the JSON with the load of every link."),
+    _fabric("links", None, "Print JSON that includes the load on every link."),
 )
 ROWS = (*dict.fromkeys(row for rows in EXPERIMENTS.values() for row in rows), *SHARED)

@@ -28,19 +28,23 @@ def _figures(given: Any, flag: str) -> dict[str, Any]:
 
 
 ROWS = (
-    _mapped("hw", "NAME|FILE", "wse3, wse2, cs4, teach, or a TOML file.", default="wse3"),
-    _planned("hw", "NAME|FILE", "wse3, wse2, a100, h100, h200, b200, b300, gb200, or a TOML file.", default="wse3"),
-    _compared("hw", "NAME|FILE", "Repeatable, or a list. Default: wse3 and h100.", multiple=True),
-    _mapped("wafers", "N|auto", "Wafers available; auto is the fewest that fit.", _WAFERS, 1),
-    _planned("devices", "N|auto", "Devices in one replica. Default: the fewest that fit.", _DEVICES, alias="wafers"),
+    _mapped("hw", "NAME|FILE", "The wafer: wse3, wse2, cs4, teach, or a TOML file.", default="wse3"),
+    _planned("hw", "NAME|FILE", "A wafer or GPU preset, such as wse3, h100 or b200, or a TOML file.", default="wse3"),
+    _compared(
+        "hw", "NAME|FILE", "The hardware to compare; repeatable, or a list. Default: wse3 and h100.", multiple=True
+    ),
+    _mapped("wafers", "N|auto", "The most wafers to use; auto finds the fewest that fit.", _WAFERS, 1),
+    _planned(
+        "devices", "N|auto", "Wafers or GPUs in one replica. Default: the fewest that fit.", _DEVICES, alias="wafers"
+    ),
     _compared("wafers", "N", "Fix the number of wafers. Default: many are tried."),
     _compared("devices", "N", "Fix the number of GPUs. Default: several are tried."),
     _gpu(
         "tensor_parallel", "N", "GPUs over which attention and dense layers are sharded. Default: the best.", _DEVICES
     ),
     _gpu("expert_parallel", "N", "GPUs over which whole experts are spread. Default: the best.", _DEVICES),
-    _gpu("attention_dp", "N", "Groups of GPUs that each attend for their own users. Default: the best.", _DEVICES),
-    _gpu("engine", "NAME", "vllm, sglang or trtllm: whose overheads to use. Default: one set.", constrains=False),
+    _gpu("attention_dp", "N", "Groups of GPUs for data-parallel attention. Default: the best.", _DEVICES),
+    _gpu("engine", "NAME", "Use the overheads of vllm, sglang or trtllm. Default: generic ones.", constrains=False),
     Option(
         "hw_set",
         "KEY=VALUE",
@@ -49,7 +53,7 @@ ROWS = (
         commands=(*MAPPING, *PLANNING),
         multiple=True,
     ),
-    _wafer("mesh", "WxH", "Override the number of cores."),
+    _wafer("mesh", "WxH", "Override the mesh's width and height, in cores."),
     _wafer("sram", "SIZE", "Override a core's SRAM: 48KiB is 49,152 B, 48KB is 48,000 B."),
     _wafer("code_reserve", "SIZE", "Override the SRAM that each core keeps for code."),
     _wafer("clock", "RATE", "Override the clock, such as 1.1GHz."),

@@ -14,16 +14,21 @@ _objective = partial(_mapper, "objective", "NAME", steers=True)
 
 ROWS = (
     _objective(
-        "latency, cores, throughput or request. Default: latency; with a request's lengths, request.", commands=MAPPING
+        "Optimise for latency, cores, throughput or request. Default: latency, or request if its lengths are given.",
+        commands=MAPPING,
     ),
-    _objective("request, latency, cores or throughput.", default="request", commands=PLANNING),
+    _objective("Optimise for request, latency, cores or throughput.", default="request", commands=PLANNING),
     _layout("region", "WxH", "Give each stage that holds layers this rectangle.", or_auto(parse_mesh)),
     _layout("layers_per_stage", "N", "Put this many whole layers in each stage.", or_auto(count(most=MAX_LAYERS))),
-    _layout("mapper", "NAME", "optimiser, or a baseline: first-fit or random.", default="optimiser"),
-    _layout("microbatch", "N", "Keep SRAM for the buffers of N tokens a pass.", or_auto(count(most=MAX_BATCH)), 1),
+    _layout("mapper", "NAME", "The optimiser, or the first-fit or random baseline.", default="optimiser"),
+    _layout("microbatch", "N", "Reserve SRAM for the buffers of N tokens per pass.", or_auto(count(most=MAX_BATCH)), 1),
     _mapper("reduce", "NAME", "Force chain, tree, two-phase or star on every reduction."),
-    _mapper("prefill", "NAME", "Force prefill's GEMM: meshgemm, cannon, summa or broadcast.", constrains=True),
-    _mapper("schedule", "NAME", "waferllm: two-phase allreduce, 16-bit sums and MeshGEMM."),
-    _mapper("seed", "N", "Seed of all that is random.", count(least=0, most=MAX_SEED), 0),
-    Option("mapping", "FILE", "Use a saved mapping, with its model and options unless given.", commands=MAPPING),
+    _mapper(
+        "prefill", "NAME", "Force the GEMM algorithm of prefill: meshgemm, cannon, summa or broadcast.", constrains=True
+    ),
+    _mapper("schedule", "NAME", "waferllm selects that paper's two-phase allreduce, 16-bit sums and MeshGEMM."),
+    _mapper("seed", "N", "The seed of every random choice.", count(least=0, most=MAX_SEED), 0),
+    Option(
+        "mapping", "FILE", "Use a saved mapping. Its model and options apply unless you give others.", commands=MAPPING
+    ),
 )

@@ -20,18 +20,24 @@ _model = partial(Option, commands=("inspect", *MAPPING, *PLANNING), saved=True)
 
 ROWS = (
     _model("set", "KEY=VALUE", "Change a field of the config; repeatable.", multiple=True),
-    _model("dtype", "TYPE", "Weights: fp32, fp16, bf16, fp8, int8, int4, mxfp4 or nvfp4. Default: the checkpoint's."),
-    _model("embedding_dtype", "TYPE", "The embedding and the LM head. Default: 16 bits when --dtype is narrower."),
+    _model(
+        "dtype",
+        "TYPE",
+        "Type of the weights: fp32, fp16, bf16, fp8, int8, int4, mxfp4 or nvfp4. Default: the checkpoint's.",
+    ),
+    _model(
+        "embedding_dtype", "TYPE", "Type of the embedding and the LM head. Default: 16 bits when --dtype is narrower."
+    ),
     _model(
         "kv_dtype",
         "TYPE",
-        "KV cache: fp32, fp16, bf16 or fp8. Default: the checkpoint's, else 16 bits, or fp32 with fp32 weights.",
+        "Type of the KV cache: fp32, fp16, bf16 or fp8. Default: as declared, else 16 bits (fp32 with fp32 weights).",
         partial(_dtype, ("fp32", "fp16", "bf16", "fp8")),
     ),
     _model(
         "activation_dtype",
         "TYPE",
-        "Activations and partial sums: fp32, fp16 or bf16.",
+        "Type of activations and partial sums: fp32, fp16 or bf16.",
         partial(_dtype, ("fp32", "fp16", "bf16")),
         "fp32",
         commands=(*MAPPING, *PLANNING),

@@ -14,10 +14,30 @@ def _amount(value: object, flag: str) -> float:
 _pricing = partial(Option, commands=PLANNING)
 
 ROWS = (
-    _pricing("usd_per_hour", "[HW=]USD", "Rent each device, power included.", _amount, multiple=True),
-    _pricing("price", "[HW=]USD", "Buy each device, and pay for its power.", _amount, multiple=True),
+    _pricing(
+        "usd_per_hour",
+        "[HW=]USD",
+        "Rent each device at this rate, power included. Default: a GPU's preset.",
+        _amount,
+        multiple=True,
+    ),
+    _pricing(
+        "price",
+        "[HW=]USD",
+        "Buy each device at this price, and pay for its power. Default: a wafer's preset.",
+        _amount,
+        multiple=True,
+    ),
     _pricing("years", "N", "Years over which a purchase is written off.", number(least=0.01, most=100), YEARS),
-    _pricing("usd_per_kwh", "USD", "Electricity for a device that is bought.", number(most=100), USD_PER_KWH),
-    _pricing("power", "[HW=]WATTS", "Power drawn by each device.", _amount, multiple=True),
-    _pricing("utilisation", "SHARE", "The share of the time with users to serve.", number(least=1e-6, most=1), 1),
+    _pricing(
+        "usd_per_kwh", "USD", "The price of electricity for a device that is bought.", number(most=100), USD_PER_KWH
+    ),
+    _pricing(
+        "power",
+        "[HW=]WATTS",
+        "Power drawn by each device, busy or idle. Default: the preset's.",
+        _amount,
+        multiple=True,
+    ),
+    _pricing("utilisation", "FRACTION", "The fraction of the time with users to serve.", number(least=1e-6, most=1), 1),
 )

@@ -27,13 +27,13 @@ ROWS = (
     _serving("trace_speed", "X", "Replay the trace X times as fast.", _RATIO),
     _serving("simulate", None, "Simulate the --batch users, for percentiles of their latency."),
     _serving("num_requests", "N", "Requests to simulate, without a trace.", count(least=10, most=MAX_REQUESTS)),
-    _serving("max_ttft", "TIME", "Find the cheapest deployment whose first token is this quick.", _duration),
+    _serving("max_ttft", "TIME", "Find the cheapest deployment whose TTFT is at most this.", _duration),
     _serving("percentile", "P", "The percentage of simulated requests that must meet each target.", _percentile, 99),
-    _serving("prefill_hw", "NAME|FILE", "Run the prompts on separate devices, and send their KV cache over."),
-    _serving("prefill_devices", "N", "Devices in one replica for prompts. Default: the fewest that fit.", _DEVICES),
-    _serving("prefill_replicas", "N", "Replicas for prompts. Default: 1, or what the targets need.", _DEVICES),
+    _serving("prefill_hw", "NAME|FILE", "Disaggregate: run prefill on this hardware, and transfer the KV cache."),
+    _serving("prefill_devices", "N", "Devices in one prefill replica. Default: the fewest that fit.", _DEVICES),
+    _serving("prefill_replicas", "N", "Prefill replicas. Default: 1, or what the targets need.", _DEVICES),
     _serving(
-        "host_cache", "SIZE", "Keep this much of prefixes in each replica's host memory.", partial(parse_bytes, least=1)
+        "host_cache", "SIZE", "Host memory in each replica for the KV cache of prefixes.", partial(parse_bytes, least=1)
     ),
     _serving(
         "max_batched_tokens",

@@ -11,19 +11,35 @@ _served = partial(Option, commands=PLANNING)
 _TOKENS, _BATCH = count(most=MAX_CONTEXT), count(most=MAX_BATCH)
 
 ROWS = (
-    _mapped("context", "N", "KV cache tokens a sequence (8k is 8192). Default: 2048, or the model's maximum.", _TOKENS),
+    _mapped(
+        "context",
+        "N",
+        "KV cache tokens per sequence (8k is 8192). Default: 2048, or the model's maximum if less.",
+        _TOKENS,
+    ),
     _mapped("batch", "N", "Sequences held at once; in a run, at least the number of prompts.", _BATCH, 1),
-    _served("batch", "N", "Users served at once.", _BATCH, 1, commands=("plan", "sweep")),
-    _served("batch", "N", "Users on the GPUs that the speed-up starts from.", _BATCH, 128, commands=("compare",)),
-    _served("context", "N", "KV cache tokens held for each user. Default: prompt and output.", or_auto(_TOKENS)),
+    _served("batch", "N", "Concurrent users.", _BATCH, 1, commands=("plan", "sweep")),
+    _served(
+        "batch",
+        "N",
+        "Users of the GPU deployment from which --speedup is measured.",
+        _BATCH,
+        128,
+        commands=("compare",),
+    ),
+    _served("context", "N", "KV cache tokens held for each user. Default: prompt plus output.", or_auto(_TOKENS)),
     _served("prompt_len", "N", "Tokens in a prompt. Default: 1024, or what --context leaves.", or_auto(_TOKENS)),
-    _served("output_len", "N", "Tokens in an answer. Default: 1024, or less in a short context.", or_auto(_TOKENS)),
-    _served("prefix_len", "N|SHARE", "Tokens of each prompt that are in the KV cache already, such as 27000 or 90%."),
+    _served(
+        "output_len", "N", "Output tokens of a request. Default: 1024, or less in a short context.", or_auto(_TOKENS)
+    ),
+    _served("prefix_len", "N|PERCENT", "Tokens of each prompt that are in the KV cache already, such as 27000 or 90%."),
     _requested("prompt_len", "N", "Map for whole requests with prompts of this many tokens.", or_auto(_TOKENS)),
-    _requested("output_len", "N", "Tokens in each answer. Lengths that are left out fill --context.", or_auto(_TOKENS)),
-    _requested("prefix_len", "N|SHARE", "Tokens of each prompt that are in the KV cache already."),
+    _requested(
+        "output_len", "N", "Output tokens of a request. Lengths that are left out fill --context.", or_auto(_TOKENS)
+    ),
+    _requested("prefix_len", "N|PERCENT", "Tokens of each prompt that are in the KV cache already."),
     _served("draft", "MODEL", "Decode speculatively, with this model on devices of its own."),
     _served("draft_head", None, "Decode speculatively, with one more layer beside the model (MTP, EAGLE)."),
     _served("draft_len", "N", "Tokens drafted in a round.", count(most=64), 4),
-    _served("acceptance", "SHARE", "The chance that a drafted token is kept, such as 0.7.", number(most=1)),
+    _served("acceptance", "FRACTION", "The chance that a drafted token is kept, such as 0.7.", number(most=1)),
 )
