@@ -76,7 +76,8 @@ def simulate_plan(
         deployments = [_doing(each, prefix_len=each.workload.prompt_len - 1) for each in deployments]
         designer = Designer(_doing(prefill, output_len=1), traffic, replace(scheduling, most_users=None))
         for_prompts = Choices(designer, options.value("prefill_replicas"))
-    choices = [Choices(Designer(each, traffic, scheduling), replicas) for each in deployments]
+    speed_to_keep = None if most_users or traffic.users else min_speed
+    choices = [Choices(Designer(each, traffic, scheduling), replicas, speed_to_keep) for each in deployments]
     if targets:
         found = (
             cheapest(traffic, targets, each, for_prompts, partial(progress, f"Searching {deployment.hardware}"))
@@ -214,6 +215,8 @@ def _command(trial: Trial) -> tuple[str, ...]:
     changes["replicas"] = trial.main.replicas
     if trial.traffic.users:
         changes["simulate"] = True
+    else:
+        changes["batch"] = trial.main.design.scheduling.most_users
     if trial.prefill:
         prefill, rows = trial.prefill.design.deployment, options_of("plan")
         changes |= {key: value for key, value in prefill.options.items() if rows[key].only_for}

@@ -8,12 +8,22 @@ from waferscale.planner.explain import formula
 from waferscale.planner.platform import Capacity, Platform, ServingEstimate, Shortage, Workload
 from waferscale.planner.speed import Speed
 
-_OF_THE_TARGET = {"step": "plain_step", "prompt": "target_prompt", "blocking": "target_blocking"}
+_OF_THE_TARGET = {"step": "plain_step", "prompt": "target_prompt", "blocking": "target_blocking", "idle": "plain_idle"}
 
 
 def tokens_per_round(length: int, acceptance: float) -> float:
     """Count the mean run of accepted tokens, each with the same chance, and one more from the large model itself."""
     return sum(acceptance**kept for kept in range(length + 1))
+
+
+def _scoring_idle_s(estimate: ServingEstimate, scored: int) -> float:
+    """Time the part of a scoring step in which a wafer's stages can take prompts. None is counted in drafting."""
+    if estimate.mapping is None:
+        return 0.0
+    # The mapper is loaded only for an answer about wafers.
+    from waferscale.planner.serving.wafer_steps import WaferSteps
+
+    return WaferSteps(estimate.mapping, scored).decode(estimate.workload.users, estimate.workload.mean_context)[1]
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ class Speculating:
             # The two read a prompt side by side.
             prompt_s=max(large.speed.prompt_s, small.prompt_s),
             blocking_s=max(large.speed.blocking_s, small.blocking_s),
-            idle_s=0.0,
+            idle_s=min(_scoring_idle_s(large, self.length + 1), verify_s),
             tokens_per_step=tokens_per_round(self.length, self.acceptance),
         )
         known = {
@@ -66,6 +76,11 @@ class Speculating:
             *(replace(each, name=_OF_THE_TARGET.get(each.name, each.name)) for each in large.formulas),
             formula("tokens_per_step", kept, known, speed.tokens_per_step),
             formula("step", "draft_len * draft_step + verify", known, speed.step_s, "s"),
+            *(
+                [formula("idle", "idle_in_verify", {"idle_in_verify": speed.idle_s}, speed.idle_s, "s")]
+                if speed.idle_s
+                else []
+            ),
             formula("prompt", "max(target_prompt, draft_prompt)", known, speed.prompt_s, "s"),
             formula("blocking", "max(target_blocking, draft_blocking)", known, speed.blocking_s, "s"),
         )

@@ -31,7 +31,7 @@ def load(plan: SimulatedPlan) -> str:
     if users:
         return counted(users, "user")
     if math.isinf(totals.request_rate):
-        return f"{counted(totals.requests, 'request')} at once"
+        return "1 request" if totals.requests == 1 else f"{totals.requests:,} requests at once"
     return f"{rate(totals.request_rate)} a second"
 
 
@@ -85,7 +85,7 @@ def _candidate(point: SimulatedPoint) -> list[str]:
         speed(point.tail_tpot_ms),
         number(point.workload.max_rate),
         *map(number, (*costs, point.usd_per_million_output_tokens)),
-        "met" if point.meets_targets else "missed, at its nearest",
+        "met" if point.meets_targets else "missed at best",
     ]
 
 
@@ -103,7 +103,10 @@ def latency_table(plan: SimulatedPlan) -> tuple[list[str], list[list[str]]]:
 def figures(plan: SimulatedPlan) -> Iterator[tuple[str, str]]:
     totals = plan.workload
     cached = f", {totals.cached_tokens / totals.prompt_tokens:.0%} cached" if totals.cached_tokens else ""
-    yield "Requests", f"{plan.source}; mean prompt {plan.prompt_len:,} tokens{cached}, output {plan.output_len:,}"
+    yield (
+        "Requests",
+        f"{plan.source}; mean prompt {counted(plan.prompt_len, 'token')}{cached}, output {plan.output_len:,}",
+    )
     yield (
         "Served",
         f"{number(plan.total_tokens_per_s)} output tokens/s, {number(totals.mean_users)} requests in hand on average",
@@ -114,8 +117,10 @@ def figures(plan: SimulatedPlan) -> Iterator[tuple[str, str]]:
     elif not totals.sustained and math.isfinite(totals.request_rate):
         capacity += f". The load is {number(totals.request_rate / totals.max_rate)} times that, so add replicas"
     yield "Sustains", capacity
+    limit = plan._trial.main.design.scheduling.most_users
     room = f"room for {counted(plan.most_users // plan.replicas, 'request')} of {plan.context:,} tokens"
-    yield "A replica", f"{plan.layout}; weights {plan.dtype}, KV cache {plan.kv_dtype} with {room}"
+    held = f"admits {counted(limit, 'request')} at once" if limit else room
+    yield "A replica", f"{plan.layout}; weights {plan.dtype}, KV cache {plan.kv_dtype}; {held}"
     if prefill := plan.prefill:
         sent = f"{size(round(prefill.transfer_bytes))} of KV cache in {format_seconds(prefill.transfer_ms / 1000)}"
         yield "Prefill", f"{prefill.layout}; a request sends {sent} on average"

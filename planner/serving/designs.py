@@ -6,6 +6,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from waferscale.common.bisection import largest
 from waferscale.common.limits import MAX_BATCH
 from waferscale.models.quantization.formats import FORMATS
 from waferscale.models.sizes import kv_bytes, state_bytes
@@ -15,6 +16,7 @@ from waferscale.planner.serving.replica import Server
 from waferscale.planner.serving.servers import make_server
 from waferscale.planner.serving.traffic import Traffic
 
+_USERS_PRECISION = 0.05
 _ROOM_FOR_PERCENT = 99.5
 """A design has room for this many arrivals in a hundred, if its devices can give it."""
 
@@ -54,7 +56,8 @@ class Designer:
 
     def __init__(self, deployment: Deployment, traffic: Traffic, scheduling: Scheduling) -> None:
         self.deployment, self._traffic, self._scheduling = deployment, traffic, scheduling
-        self.design, self._fitting, self._most_users = cache(self._design), cache(self._fit), cache(self._find_most)
+        self.design, self.limited = cache(self._design), cache(self._limited)
+        self._fitting, self._most_users = cache(self._fit), cache(self._find_most)
 
     @property
     def least_workload(self) -> Workload:
@@ -84,6 +87,18 @@ class Designer:
                 return design
             users = more
 
+    def most_at_speed(self, devices: int, tokens_per_s: float) -> int:
+        """Count the most users, always in hand, to whom the analytic plan gives this speed. It may be 0."""
+
+        def fast(users: int) -> bool:
+            fits = self.deployment.platform.fits(self._workload(users), devices)
+            return fits and self.design(devices, users).estimate.speed.tokens_per_s >= tokens_per_s
+
+        users = 1
+        while users <= MAX_BATCH and fast(users):
+            users *= 2
+        return largest(fast, users // 2, min(users, MAX_BATCH + 1), _USERS_PRECISION)
+
     def in_flight(self, design: Design, percent: float = _ROOM_FOR_PERCENT) -> int:
         """Count the requests in the system that an arrival finds, itself included, if none has to queue."""
         traffic, speed, typical = self._traffic, design.estimate.speed, self.deployment.workload
@@ -100,6 +115,9 @@ class Designer:
 
     def _design(self, devices: int, users: int) -> Design:
         return Design(self.deployment, self.deployment.platform.serve(self._workload(users), devices), self._scheduling)
+
+    def _limited(self, devices: int, users: int) -> Design:
+        return replace(self.design(devices, users), scheduling=replace(self._scheduling, most_users=users))
 
     def _fit(self, devices: int, users: int) -> int:
         users = min(users, MAX_BATCH)

@@ -14,6 +14,7 @@ from waferscale.planner.serving.trials import Group, Targets, Trial
 from waferscale.planner.survey import sizes
 
 _RATE_PRECISION = 0.02
+_MARGIN = 0.9
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Choices:
 
     designer: Designer
     replicas: int | None
+    tokens_per_s: float | None = None
+    """With a speed to keep, the search may also limit the requests that a replica admits, and let the others wait."""
 
     @cached_property
     def sizes(self) -> Sequence[int]:
@@ -29,8 +32,15 @@ class Choices:
         counts = sizes(deployment.platform, least, deployment.devices)
         return [count for count in counts if least.users == 1 or deployment.platform.fits(least, count)]
 
-    def group(self, devices: int, replicas: int) -> Group:
-        return Group(self.designer.for_load(devices, replicas), replicas)
+    def limits(self, devices: int) -> Iterator[int | None]:
+        """List the limits to try: none, the most users that keep the speed on average, and a margin below that."""
+        yield None
+        if self.tokens_per_s and (most := self.designer.most_at_speed(devices, self.tokens_per_s)):
+            yield from sorted({most, max(1, int(_MARGIN * most))}, reverse=True)
+
+    def group(self, devices: int, replicas: int, limit: int | None = None) -> Group:
+        designer = self.designer
+        return Group(designer.limited(devices, limit) if limit else designer.for_load(devices, replicas), replicas)
 
     def ample(self, devices: int) -> Group:
         """Give every request a replica of its own, which is as fast as replicas of this size can be."""
@@ -88,22 +98,24 @@ def _fewest_devices(
     group_of: Callable[[Trial], Group],
     progress: Callable[[float], None],
 ) -> Trial | None:
-    def each_size() -> Iterator[Trial]:
-        least = math.inf
-        for done, devices in enumerate(counts := choices.sizes):
-            progress(done / len(counts))
-            if devices * (choices.replicas or 1) >= least:
+    """For each size and each limit on its users, bisect for the fewest replicas that would be the cheapest so far."""
+    best: Trial | None = None
+    least = math.inf
+    for done, devices in enumerate(choices.sizes):
+        progress(done / len(choices.sizes))
+        if devices * (choices.replicas or 1) >= least:
+            break
+        for limit in choices.limits(devices):
+            ample = choices.ample(devices)
+            most = int(min(ample.devices, least - 1)) // ample.design.estimate.paid_devices
+            if most < (choices.replicas or 1):
                 break
-            group = choices.ample(devices)
-            if not choices.replicas and group.devices >= least:
-                group = choices.group(devices, max(1, int(least - 1) // group.design.estimate.paid_devices))
-            found, low = trial_of(group), choices.replicas or 0
+            found, low = trial_of(choices.group(devices, most, limit)), choices.replicas or 0
             while found.met and (high := group_of(found).replicas) > low + 1:
                 middle = min(max(low + 1, math.isqrt(max(low, 1) * high)), high - 1)
-                fewer = trial_of(choices.group(devices, middle))
+                fewer = trial_of(choices.group(devices, middle, limit))
                 low, found = (low, fewer) if fewer.met else (middle, found)
             if found.met:
-                least = min(least, group_of(found).devices)
-            yield found
-
-    return min(each_size(), key=rank, default=None)
+                least = group_of(found).devices
+            best = min(best or found, found, key=rank)
+    return best

@@ -67,7 +67,8 @@ class _SpeculativeSteps:
 
     def decode(self, users: int, context: float) -> tuple[float, float]:
         drafting_s = self.draft_steps * self.draft.decode(users, context)[0] if users else 0.0
-        return drafting_s + self.scoring.decode(users, context)[0], 0.0
+        scoring_s, idle_s = self.scoring.decode(users, context)
+        return drafting_s + scoring_s, idle_s
 
     def prefill(self, tokens: int, prefix_len: int, users: int, ahead: int) -> Prefill:
         """The two read a prompt side by side."""

@@ -8,7 +8,7 @@ import numpy as np
 from waferscale.common.limits import MAX_BATCH
 from waferscale.mapper.batching import request_time
 from waferscale.mapper.problem import Mapping
-from waferscale.mapper.schedule import fill_cycles, prefill_passes
+from waferscale.mapper.schedule import fill_cycles, largest_microbatch, prefill_passes
 from waferscale.mapper.stage_model import Cycles, model_of
 from waferscale.planner.serving.steps import Prefill, Table, around, geometric
 
@@ -23,7 +23,8 @@ class WaferSteps:
         self._mapping, self._scored, self._clock = mapping, scored, problem.hardware.clock_hz
         self._output_len, self._chunk = lengths.output, max(time.batching.chunk, 1)
         self._prompt, self._flight = time.prompt, time.decode_pass.flight
-        self._microbatches = geometric(1, time.batching.microbatch, 2)
+        scoring = largest_microbatch(mapping, context, scored * problem.batch) if scored > 1 else 1
+        self._microbatches = geometric(1, max(time.batching.microbatch, scoring), 2, time.batching.microbatch)
         passes = list(prefill_passes(mapping, lengths.prefilled, lengths.prefix, self._chunk))
         # The cycles are close to linear in the context, and the mapper has priced the workload's own passes already.
         contexts = geometric(1, context, 4, lengths.mean_context)
