@@ -12,7 +12,7 @@ from waferscale.api.plan_failure import does_not_fit
 from waferscale.api.plans import Plan, describe
 from waferscale.api.records import DoesNotFit
 from waferscale.api.setup import ModelArgument
-from waferscale.api.traffic import Source, generate, read_replay
+from waferscale.api.traffic import TrafficSource, generate, read_replay
 from waferscale.common.errors import InputError
 from waferscale.common.flags import flag
 from waferscale.common.format import format_bytes
@@ -24,7 +24,7 @@ from waferscale.planner.search import Replicas
 from waferscale.planner.serving.designs import Designer, Scheduling
 from waferscale.planner.serving.search import Choices, cheapest, highest_rate, rank
 from waferscale.planner.serving.summary import SimulatedPoint, bills, summarise
-from waferscale.planner.serving.trials import Group, Targets, Trial
+from waferscale.planner.serving.trials import LatencyTargets, ReplicaSet, Trial
 
 _NOT_FOR_PREFILL = ("devices", "batch", "hw_set", "draft", "draft_head", "draft_len", "acceptance")
 _LAYOUT = ("tensor_parallel", "attention_dp", "expert_parallel")
@@ -60,7 +60,7 @@ def simulate_plan(
     min_speed: float | None,
     progress: Progress,
 ) -> SimulatedPlan:
-    targets = Targets(options.value("max_ttft"), min_speed, options.value("percentile"))
+    targets = LatencyTargets(options.value("max_ttft"), min_speed, options.value("percentile"))
     _refuse_strays(options, targets)
     replay = read_replay(options)
     deployments, prefill = _deployments(model, options, hardware, replay)
@@ -92,7 +92,7 @@ def simulate_plan(
     return _plan([Trial(traffic, targets, main, prompts)], source, deployments)
 
 
-def _refuse_strays(options: Options, targets: Targets) -> None:
+def _refuse_strays(options: Options, targets: LatencyTargets) -> None:
     if "percentile" in options and not targets:
         raise InputError("--percentile only matters with a target: --max-ttft or --min-speed.")
     if "prefill_hw" not in options:
@@ -101,7 +101,7 @@ def _refuse_strays(options: Options, targets: Targets) -> None:
 
 
 def _deployments(
-    model: ModelArgument, options: Options, hardware: Sequence[str], replay: Source | None
+    model: ModelArgument, options: Options, hardware: Sequence[str], replay: TrafficSource | None
 ) -> tuple[list[Deployment], Deployment | None]:
     """Read a deployment on each hardware and one for the prompts, if they run apart."""
     given = {key: value for key, value in options.items() if key != "seed"}
@@ -128,7 +128,7 @@ def _doing(deployment: Deployment, **lengths: int) -> Deployment:
     return replace(deployment, workload=replace(deployment.workload, **lengths))
 
 
-def _as_given(choices: Choices, is_prefill: bool) -> Group:
+def _as_given(choices: Choices, is_prefill: bool) -> ReplicaSet:
     """Take the replicas that were asked for: by default one, on the fewest devices that hold its users."""
     designer, replicas = choices.designer, choices.replicas or 1
     deployment = designer.deployment
@@ -151,7 +151,7 @@ def _with_useful_remedies(error: DoesNotFit, deployment: Deployment, is_prefill:
     return DoesNotFit(replace(error.result, failure=replace(failure, remedies=tuple(remedies))))
 
 
-def _plan(trials: Sequence[Trial], source: Source, deployments: Sequence[Deployment]) -> SimulatedPlan:
+def _plan(trials: Sequence[Trial], source: TrafficSource, deployments: Sequence[Deployment]) -> SimulatedPlan:
     trial, targets = trials[0], trials[0].targets
     design, points = trial.main.design, tuple(map(summarise, trials))
     deployment, estimate = design.deployment, design.estimate

@@ -20,12 +20,12 @@ _UNITS = {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 
 @dataclass(frozen=True)
-class Source:
+class TrafficSource:
     traffic: Traffic
     description: str
 
 
-def read_replay(options: Options) -> Source | None:
+def read_replay(options: Options) -> TrafficSource | None:
     """Read the trace, if there is one, at the speed and with the prefixes that are asked for."""
     if "requests" not in options:
         if "trace_speed" in options:
@@ -53,20 +53,20 @@ def read_replay(options: Options) -> Source | None:
         f"{counted(len(traffic), 'request')} of {os.fspath(options['requests'])}, whose times, read as "
         f"{_UNITS.get(unit, unit)}, span {format_seconds(span_s)}"
     )
-    return Source(
+    return TrafficSource(
         traffic.faster(speed), description if speed == 1 else f"{description}, at {speed:.3g} times the speed"
     )
 
 
-def generate(options: Options, workload: Workload) -> Source:
+def generate(options: Options, workload: Workload) -> TrafficSource:
     """Make requests of the workload's lengths, which arrive at random or come from its users in a closed loop."""
     rate, count = options.value("request_rate"), options.value("num_requests")
     if rate:
         usual = min(max(round(rate * workload.output_len * _RUN_S_PER_TOKEN), _FEWEST_REQUESTS), _MOST_REQUESTS)
         traffic = poisson(rate, count or usual, workload, options.value("seed"))
-        return Source(traffic, f"{len(traffic):,} Poisson arrivals, seed {options.value('seed')}")
+        return TrafficSource(traffic, f"{len(traffic):,} Poisson arrivals, seed {options.value('seed')}")
     if count and count < workload.users:
         raise InputError(f"--num-requests {count:,} is fewer than the {workload.users:,} users of --batch.")
     each = max(1, min(_REQUESTS_PER_USER, _MOST_REQUESTS // workload.users))
     traffic = closed_loop(workload, count or each * workload.users)
-    return Source(traffic, f"{len(traffic):,} requests from {counted(workload.users, 'user')} in a closed loop")
+    return TrafficSource(traffic, f"{len(traffic):,} requests from {counted(workload.users, 'user')} in a closed loop")

@@ -7,7 +7,7 @@ from functools import cache, lru_cache, partial
 from waferscale.common.limits import MAX_BATCH
 from waferscale.planner.gpu import Batch, GpuPlan
 from waferscale.planner.platform import Workload
-from waferscale.planner.serving.steps import Prefill, Table, geometric
+from waferscale.planner.serving.steps import PrefillCost, Table, geometric
 
 _RATIO = 1.25
 """Attention is quadratic, and straight lines between knots this far apart follow it within about 1%."""
@@ -30,13 +30,13 @@ class GpuSteps:
         """A step of prompts alone still reads the weights, as a step of one user does."""
         return self._decode(users or 1, context or 1)
 
-    def prefill(self, tokens: int, prefix_len: int, users: int, ahead: int) -> Prefill:
+    def prefill(self, tokens: int, prefix_len: int, users: int, ahead: int) -> PrefillCost:
         """A prompt adds to a step what it does not share with the users and the prompts that are in it already."""
         groups = self._plan.layout.attention_dp
         together = min(ahead + 1, groups * -(-self._step_tokens // tokens))
         return self._prefill(tokens, prefix_len, 1 << users.bit_length() >> 1 or 1, together, ahead >= together)
 
-    def _time_prefill(self, tokens: int, prefix_len: int, users: int, together: int, queued: bool) -> Prefill:
+    def _time_prefill(self, tokens: int, prefix_len: int, users: int, together: int, queued: bool) -> PrefillCost:
         """The last of the prompts `together` in a step pays what it adds. In a longer queue they pay alike."""
         added_s = self._added(users, together)(tokens, prefix_len)[0]
         if queued:
@@ -45,7 +45,7 @@ class GpuSteps:
             added_s = max(0.0, added_s - self._added(users, together - 1)(tokens, prefix_len)[0])
         layout = self._plan.layout
         busy_s = added_s * (self._plan.timer.split.longest_share if layout.pipeline > 1 else 1)
-        return Prefill(busy_s, added_s - busy_s, tokens / self._step_tokens / min(together, layout.attention_dp))
+        return PrefillCost(busy_s, added_s - busy_s, tokens / self._step_tokens / min(together, layout.attention_dp))
 
     def _added_table(self, users: int, prompts: int) -> Table:
         return Table(partial(self._add, users, prompts), self._lengths[1:], self._lengths)

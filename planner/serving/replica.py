@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from waferscale.planner.serving.prefix_cache import PrefixCache
-from waferscale.planner.serving.steps import Prefill, StepTimes
+from waferscale.planner.serving.steps import PrefillCost, StepTimes
 from waferscale.planner.serving.traffic import BLOCK_TOKENS
 
 _LONGEST_RUN = 512
@@ -41,7 +41,7 @@ class Server:
 
 
 @dataclass(slots=True, eq=False)
-class Request:
+class ServedRequest:
     index: int
     prompt_len: int
     output_len: int
@@ -49,7 +49,7 @@ class Request:
     blocks: Sequence[int]
     prefilled: bool = False
     held_bytes: int = 0
-    prefill: Prefill = Prefill(0.0, 0.0, 0.0)  # noqa: RUF009
+    prefill: PrefillCost = PrefillCost(0.0, 0.0, 0.0)  # noqa: RUF009
     first_token_s: float = math.nan
 
 
@@ -58,9 +58,9 @@ class Events(Protocol):
 
     def at(self, time_s: float, action: Callable[[float, Any], None], argument: Any) -> None: ...
 
-    def prefilled(self, now: float, request: Request, replica: "Replica") -> None: ...
+    def prefilled(self, now: float, request: ServedRequest, replica: "Replica") -> None: ...
 
-    def answered(self, now: float, request: Request, replica: "Replica") -> None: ...
+    def answered(self, now: float, request: ServedRequest, replica: "Replica") -> None: ...
 
 
 class Replica:
@@ -75,13 +75,13 @@ class Replica:
         self.io_free_s = self.prefill_busy_s = self.decode_busy_s = 0.0
         self.host_loaded_bytes = 0
 
-        self._waiting: deque[Request] = deque()
-        self._prompts: deque[Request] = deque()
+        self._waiting: deque[ServedRequest] = deque()
+        self._prompts: deque[ServedRequest] = deque()
         self._backlog_s = self._head_done = 0.0
         """The prompts' time on the busiest stage, and how many of its steps the first of them has had."""
-        self._starting: list[Request] = []
+        self._starting: list[ServedRequest] = []
         """These get their first token from the next step."""
-        self._decoding: list[tuple[int, int, Request]] = []
+        self._decoding: list[tuple[int, int, ServedRequest]] = []
         """A heap, by the number of the step that ends each."""
         self._steps, self._context_sum = 0, 0.0
 
@@ -90,7 +90,7 @@ class Replica:
         self._run_steps = 0
         self._run_start_s = self._step_s = self._step_decode_s = self._step_share = 0.0
 
-    def receive(self, now: float, request: Request) -> None:
+    def receive(self, now: float, request: ServedRequest) -> None:
         self._waiting.append(request)
         self._admit(now)
 
@@ -123,7 +123,7 @@ class Replica:
             else:
                 self._queue_prompt(now, request)
 
-    def _find_prefix(self, request: Request) -> int:
+    def _find_prefix(self, request: ServedRequest) -> int:
         """Look the prompt up in the prefix cache, and return the bytes that must come from the host."""
         if not request.blocks:
             return self.server.kv_bytes(request.prefix_len) if request.prefix_len and self.server.host_bytes else 0
@@ -133,14 +133,14 @@ class Replica:
         self.cache.evict(self._free_bytes // self._block_bytes)
         return on_host * self._block_bytes
 
-    def _queue_prompt(self, now: float, request: Request) -> None:
+    def _queue_prompt(self, now: float, request: ServedRequest) -> None:
         tokens = request.prompt_len - request.prefix_len
         request.prefill = self.server.times.prefill(tokens, request.prefix_len, len(self._decoding), len(self._prompts))
         self._backlog_s += request.prefill.busy_s
         self._prompts.append(request)
         self._wake(now)
 
-    def _start(self, now: float, request: Request) -> None:
+    def _start(self, now: float, request: ServedRequest) -> None:
         self._starting.append(request)
         self._wake(now)
 
@@ -179,7 +179,7 @@ class Replica:
         else:
             self._run_steps = 0
 
-    def _steps_for(self, request: Request) -> int:
+    def _steps_for(self, request: ServedRequest) -> int:
         return math.ceil(request.output_len / self.server.tokens_per_step)
 
     def _begin_run(self, now: float) -> None:
@@ -240,13 +240,13 @@ class Replica:
         prompts_a_step = (users + len(self._prompts)) / self._mean_steps
         return max(least_s, prompts_a_step * self._backlog_s / len(self._prompts)) / full_s
 
-    def _drained(self, now: float, request: Request) -> None:
+    def _drained(self, now: float, request: ServedRequest) -> None:
         if self._decodes:
             self._start(now, request)
         else:
             self._events.prefilled(now, request, self)
 
-    def _join(self) -> list[Request]:
+    def _join(self) -> list[ServedRequest]:
         started, self._starting = self._starting, []
         for request in started:
             heapq.heappush(self._decoding, (self._steps + self._steps_for(request), request.index, request))
@@ -258,7 +258,7 @@ class Replica:
         return self.server.times.decode(users, self._context_sum / (users or 1) + growth)
 
     def _commit(
-        self, now: float, steps: int, step_s: float, decode_s: float, share: float, started: list[Request]
+        self, now: float, steps: int, step_s: float, decode_s: float, share: float, started: list[ServedRequest]
     ) -> None:
         self._run_start_s, self._step_s, self._step_decode_s, self._step_share = now, step_s, decode_s, share
         for request in started:

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from waferscale.planner.serving.designs import Designer
 from waferscale.planner.serving.traffic import Traffic
-from waferscale.planner.serving.trials import Group, Targets, Trial
+from waferscale.planner.serving.trials import LatencyTargets, ReplicaSet, Trial
 from waferscale.planner.survey import sizes
 
 _RATE_PRECISION = 0.02
@@ -38,17 +38,17 @@ class Choices:
         if self.tokens_per_s and (most := self.designer.most_at_speed(devices, self.tokens_per_s)):
             yield from sorted({most, max(1, int(_MARGIN * most))}, reverse=True)
 
-    def group(self, devices: int, replicas: int, limit: int | None = None) -> Group:
+    def group(self, devices: int, replicas: int, limit: int | None = None) -> ReplicaSet:
         designer = self.designer
-        return Group(designer.limited(devices, limit) if limit else designer.for_load(devices, replicas), replicas)
+        return ReplicaSet(designer.limited(devices, limit) if limit else designer.for_load(devices, replicas), replicas)
 
-    def ample(self, devices: int) -> Group:
+    def ample(self, devices: int) -> ReplicaSet:
         """Give every request a replica of its own, which is as fast as replicas of this size can be."""
         return self.group(devices, self.replicas or self.designer.in_flight(self.designer.design(devices, 1), 100))
 
 
 def cheapest(
-    traffic: Traffic, targets: Targets, main: Choices, prefill: Choices | None, progress: Callable[[float], None]
+    traffic: Traffic, targets: LatencyTargets, main: Choices, prefill: Choices | None, progress: Callable[[float], None]
 ) -> Trial | None:
     """Return the cheapest trial that meets the targets, or else the nearest miss. Returns None if nothing fits."""
     if prefill is None:
@@ -64,7 +64,7 @@ def cheapest(
     least = _prefill_of(first)
     groups = [least] if prefill.replicas else [least, replace(least, replicas=least.replicas + 1)]
 
-    def beside(group: Group) -> Trial:
+    def beside(group: ReplicaSet) -> Trial:
         found = _fewest_devices(main, lambda each: Trial(traffic, targets, each, group), lambda t: t.main, progress)
         return found or first
 
@@ -87,15 +87,15 @@ def highest_rate(trial: Trial) -> float:
     return low
 
 
-def _prefill_of(trial: Trial) -> Group:
+def _prefill_of(trial: Trial) -> ReplicaSet:
     assert trial.prefill
     return trial.prefill
 
 
 def _fewest_devices(
     choices: Choices,
-    trial_of: Callable[[Group], Trial],
-    group_of: Callable[[Trial], Group],
+    trial_of: Callable[[ReplicaSet], Trial],
+    group_of: Callable[[Trial], ReplicaSet],
     progress: Callable[[float], None],
 ) -> Trial | None:
     """For each size and each limit on its users, bisect for the fewest replicas that would be the cheapest so far."""

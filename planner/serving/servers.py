@@ -8,7 +8,7 @@ from waferscale.planner.on_gpus import OnGpus
 from waferscale.planner.platform import Platform, ServingEstimate
 from waferscale.planner.serving.gpu_steps import GpuSteps
 from waferscale.planner.serving.replica import Server
-from waferscale.planner.serving.steps import Prefill, StepTimes
+from waferscale.planner.serving.steps import PrefillCost, StepTimes
 from waferscale.planner.speculation import Speculating
 
 
@@ -70,6 +70,6 @@ class _SpeculativeSteps:
         scoring_s, idle_s = self.scoring.decode(users, context)
         return drafting_s + scoring_s, idle_s
 
-    def prefill(self, tokens: int, prefix_len: int, users: int, ahead: int) -> Prefill:
+    def prefill(self, tokens: int, prefix_len: int, users: int, ahead: int) -> PrefillCost:
         """The two read a prompt side by side."""
         return max(each.prefill(tokens, prefix_len, users, ahead) for each in (self.scoring, self.draft))

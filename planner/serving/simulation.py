@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from waferscale.planner.serving.replica import Replica, Request, Server
+from waferscale.planner.serving.replica import Replica, ServedRequest, Server
 from waferscale.planner.serving.traffic import Seconds, Tokens, Traffic
 
 _AFFINITY_SLACK = 4
@@ -24,7 +24,7 @@ class Pool:
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class SimulationOutcome:
     """What happened to each request, and the totals over all replicas."""
 
     traffic: Traffic
@@ -41,7 +41,7 @@ class Outcome:
     host_loaded_bytes: int
 
 
-def simulate(traffic: Traffic, pool: Pool, prefill: Pool | None = None) -> Outcome:
+def simulate(traffic: Traffic, pool: Pool, prefill: Pool | None = None) -> SimulationOutcome:
     """Serve every request to its end. With a `prefill` pool, prompts run there and `pool` only decodes."""
     return _Simulation(traffic, pool, prefill).run()
 
@@ -53,7 +53,7 @@ class _Router:
         self.replicas, self.loads = replicas, [0] * len(replicas)
         self._seen_by: dict[int, int] = {}
 
-    def choose(self, request: Request) -> Replica:
+    def choose(self, request: ServedRequest) -> Replica:
         loads, blocks = self.loads, request.blocks
         number = loads.index(least := min(loads))
         if blocks and len(loads) > 1:
@@ -80,12 +80,12 @@ class _Simulation:
         output_len = self._traffic.typical.output_len
         return _Router([Replica(pool.server, self, number, decodes, output_len) for number in range(pool.replicas)])
 
-    def run(self) -> Outcome:
+    def run(self) -> SimulationOutcome:
         for arrival_s in self._traffic.arrival_s[: self._traffic.users].tolist():
             self._advance(arrival_s)
             self._send(arrival_s)
         self._advance(np.inf)
-        return Outcome(
+        return SimulationOutcome(
             self._traffic,
             self._arrival_s,
             self._first_token_s,
@@ -111,13 +111,13 @@ class _Simulation:
         self._arrival_s[index] = now
         prompt_len, output_len = traffic.prompt_len.item(index) or 1, traffic.output_len.item(index) or 1
         blocks = traffic.blocks[index] if traffic.blocks else ()
-        request = Request(index, prompt_len, output_len, traffic.prefix_len.item(index), blocks)
+        request = ServedRequest(index, prompt_len, output_len, traffic.prefix_len.item(index), blocks)
         self._entry.choose(request).receive(now, request)
 
     def at(self, time_s: float, action: Callable[[float, Any], None], argument: Any) -> None:
         heapq.heappush(self._heap, (time_s, next(self._order), action, argument))
 
-    def prefilled(self, now: float, request: Request, replica: Replica) -> None:
+    def prefilled(self, now: float, request: ServedRequest, replica: Replica) -> None:
         """Send the whole prompt's KV cache. Each end's link carries one transfer at a time, at the slower's rate."""
         self._entry.loads[replica.number] -= 1
         size_bytes, blocks, request.blocks = request.held_bytes, request.blocks, ()
@@ -128,13 +128,13 @@ class _Simulation:
         self._transfer_bytes += size_bytes
         self._transfer_s += arrival_s - now
 
-        def deliver(now: float, request: Request) -> None:
+        def deliver(now: float, request: ServedRequest) -> None:
             replica.release(now, size_bytes, blocks)
             target.receive(now, request)
 
         self.at(arrival_s, deliver, request)
 
-    def answered(self, now: float, request: Request, replica: Replica) -> None:
+    def answered(self, now: float, request: ServedRequest, replica: Replica) -> None:
         self._decode.loads[replica.number] -= 1
         index = request.index
         self._first_token_s[index], self._done_s[index] = request.first_token_s, now

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from waferscale.planner.serving.simulation import Outcome
+from waferscale.planner.serving.simulation import SimulationOutcome
 from waferscale.planner.serving.traffic import Seconds
 
 
@@ -16,15 +16,15 @@ class Percentiles:
     p99: float
 
 
-def ttft_s(outcome: Outcome) -> Seconds:
+def ttft_s(outcome: SimulationOutcome) -> Seconds:
     return outcome.first_token_s - outcome.arrival_s
 
 
-def request_s(outcome: Outcome) -> Seconds:
+def request_s(outcome: SimulationOutcome) -> Seconds:
     return outcome.done_s - outcome.arrival_s
 
 
-def tpot_s(outcome: Outcome) -> Seconds:
+def tpot_s(outcome: SimulationOutcome) -> Seconds:
     """Give each request's mean time between tokens. One with a single token has none; if all are so, it is 0."""
     gaps = outcome.traffic.output_len - 1
     tpot = (outcome.done_s - outcome.first_token_s)[gaps > 0] / gaps[gaps > 0]
@@ -46,7 +46,7 @@ def mean_between(starts: Seconds, ends: Seconds, edges: Seconds) -> Seconds:
     return np.diff(elapsed(starts) - elapsed(ends)) / np.diff(edges)
 
 
-def mean_users(outcome: Outcome) -> float:
+def mean_users(outcome: SimulationOutcome) -> float:
     """Average the requests in the system, less the time in which it first fills and last empties, if that is short."""
     start, end = outcome.done_s.min(), outcome.arrival_s.max()
     if start >= end / 2:

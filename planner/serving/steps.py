@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple, Protocol
 
 
-class Prefill(NamedTuple):
+class PrefillCost(NamedTuple):
     """The cost of one prompt's new tokens."""
 
     busy_s: float
@@ -23,7 +23,7 @@ class StepTimes(Protocol):
     def decode(self, users: int, context: float) -> tuple[float, float]:
         """Time a step of any number of users, or none, and the part of it for which the busiest stage is idle."""
 
-    def prefill(self, tokens: int, prefix_len: int, users: int, ahead: int) -> Prefill:
+    def prefill(self, tokens: int, prefix_len: int, users: int, ahead: int) -> PrefillCost:
         """Time `tokens` after a cached prefix, while `users` decode and `ahead` other prompts wait for a step."""
 
 

@@ -6,7 +6,7 @@ from waferscale.planner.cost import Bill, bill, request_cost
 from waferscale.planner.deployment import Point, point
 from waferscale.planner.search import Replicas
 from waferscale.planner.serving.statistics import Percentiles, mean_users, percentiles_ms, request_s, tpot_s, ttft_s
-from waferscale.planner.serving.trials import Group, Trial
+from waferscale.planner.serving.trials import ReplicaSet, Trial
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +129,7 @@ def _prompt_share(trial: Trial, costs: list[Bill]) -> float:
     return prefill and prefill / (decode + prefill)
 
 
-def _prefill_replicas(trial: Trial, group: Group) -> PrefillReplicas:
+def _prefill_replicas(trial: Trial, group: ReplicaSet) -> PrefillReplicas:
     deployment, estimate, requests = group.design.deployment, group.design.estimate, len(trial.traffic)
     return PrefillReplicas(
         hardware=deployment.hardware,

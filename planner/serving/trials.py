@@ -8,7 +8,7 @@ import numpy as np
 
 from waferscale.planner.serving.designs import Design
 from waferscale.planner.serving.replica import Server
-from waferscale.planner.serving.simulation import Outcome, Pool, simulate
+from waferscale.planner.serving.simulation import Pool, SimulationOutcome, simulate
 from waferscale.planner.serving.statistics import tpot_s, ttft_s
 from waferscale.planner.serving.traffic import Traffic
 
@@ -16,7 +16,7 @@ _TIMED_REQUESTS, _MOST_IN_HAND = 1000, 10_000
 
 
 @dataclass(frozen=True)
-class Targets:
+class LatencyTargets:
     """This `percentile` of requests must meet each target that is not None."""
 
     max_ttft_s: float | None = None
@@ -32,7 +32,7 @@ class Targets:
 
 
 @dataclass(frozen=True)
-class Group:
+class ReplicaSet:
     """Replicas of one design."""
 
     design: Design
@@ -55,13 +55,13 @@ class Group:
 @dataclass(frozen=True, eq=False)
 class Trial:
     traffic: Traffic
-    targets: Targets
-    main: Group
-    prefill: Group | None = None
+    targets: LatencyTargets
+    main: ReplicaSet
+    prefill: ReplicaSet | None = None
     """If there is a group for prompts, the main one only decodes."""
 
     @property
-    def groups(self) -> tuple[Group, ...]:
+    def groups(self) -> tuple[ReplicaSet, ...]:
         return (self.main, self.prefill) if self.prefill else (self.main,)
 
     @property
@@ -74,7 +74,7 @@ class Trial:
         return sum(known) if len(known) == len(self.groups) else None
 
     @cached_property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> SimulationOutcome:
         return simulate(self.traffic, self.main.pool, self.prefill.pool if self.prefill else None)
 
     @cached_property

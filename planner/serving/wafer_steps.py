@@ -10,7 +10,7 @@ from waferscale.mapper.batching import request_time
 from waferscale.mapper.problem import Mapping
 from waferscale.mapper.schedule import fill_cycles, largest_microbatch, prefill_passes
 from waferscale.mapper.stage_model import Cycles, model_of
-from waferscale.planner.serving.steps import Prefill, Table, around, geometric
+from waferscale.planner.serving.steps import PrefillCost, Table, around, geometric
 
 
 class WaferSteps:
@@ -24,13 +24,14 @@ class WaferSteps:
         self._output_len, self._chunk = lengths.output, max(time.batching.chunk, 1)
         self._prompt, self._flight = time.prompt, time.decode_pass.flight
         scoring = largest_microbatch(mapping, context, scored * problem.batch) if scored > 1 else 1
-        self._microbatches = geometric(1, max(time.batching.microbatch, scoring), 2, time.batching.microbatch)
+        most = max(time.batching.microbatch, scoring)
+        self._microbatches = geometric(1, most, 1.2, time.batching.microbatch)
         passes = list(prefill_passes(mapping, lengths.prefilled, lengths.prefix, self._chunk))
         # The cycles are close to linear in the context, and the mapper has priced the workload's own passes already.
         contexts = geometric(1, context, 4, lengths.mean_context)
         spans = geometric(1, context, 4, *(span for _, span, _ in passes))
         chunks = geometric(1, self._chunk, 4, *(tokens for tokens, _, _ in passes))
-        self._decode_pass = _interpolated(mapping, None, self._microbatches, contexts)
+        self._decode_pass = _interpolated(mapping, None, geometric(1, most, 2, time.batching.microbatch), contexts)
         self._prefill_pass = _interpolated(mapping, time.batching.product, chunks, spans)
         self._decode = Table(self._step, geometric(1, MAX_BATCH, 1.05, problem.batch), contexts)
         tokens = geometric(1, context, 1.25, lengths.prefilled + 1)
@@ -43,11 +44,11 @@ class WaferSteps:
     def decode(self, users: int, context: float) -> tuple[float, float]:
         return self._decode(users, context) if users else (0.0, 0.0)
 
-    def prefill(self, tokens: int, prefix_len: int, users: int, ahead: int) -> Prefill:
+    def prefill(self, tokens: int, prefix_len: int, users: int, ahead: int) -> PrefillCost:
         return self._whole_prompt(tokens, prefix_len)
 
-    def _time_prefill(self, tokens: int, prefix_len: int) -> Prefill:
-        return Prefill(*self._prefill(tokens, prefix_len), tokens / self._step_tokens)
+    def _time_prefill(self, tokens: int, prefix_len: int) -> PrefillCost:
+        return PrefillCost(*self._prefill(tokens, prefix_len), tokens / self._step_tokens)
 
     def _step(self, users: int, context: int) -> tuple[float, float]:
         """Take the microbatch with the shortest step once each user's prompts have had their share of the stages."""

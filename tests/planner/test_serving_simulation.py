@@ -10,13 +10,13 @@ from waferscale.planner.serving.prefix_cache import PrefixCache
 from waferscale.planner.serving.replica import Server
 from waferscale.planner.serving.simulation import Pool, simulate
 from waferscale.planner.serving.statistics import mean_between, mean_users, request_s, tpot_s, ttft_s
-from waferscale.planner.serving.steps import Prefill, Table
+from waferscale.planner.serving.steps import PrefillCost, Table
 from waferscale.planner.serving.traffic import Traffic, closed_loop, poisson
 from waferscale.planner.speed import Speed
 
 
 @dataclass(frozen=True)
-class Linear:
+class OneStage:
     """One stage: a step takes 10 ms, 1 ms for each user and 0.1 ms for each of at most `budget` prompt tokens."""
 
     budget: int = 1000
@@ -26,7 +26,7 @@ class Linear:
         return 0.01 + users * (0.001 + self.per_context * context), 0.0
 
     def prefill(self, tokens, prefix_len, users, ahead):
-        return Prefill(1e-4 * tokens, 0.0, tokens / self.budget)
+        return PrefillCost(1e-4 * tokens, 0.0, tokens / self.budget)
 
 
 class Pipelined:
@@ -37,12 +37,12 @@ class Pipelined:
         return step, step - users * 1e-4
 
     def prefill(self, tokens, prefix_len, users, ahead):
-        return Prefill(tokens / 4 * 1e-4, 19e-4, tokens / 80)
+        return PrefillCost(tokens / 4 * 1e-4, 19e-4, tokens / 80)
 
 
 def server(times=None, tokens=10**9, **more):
     more["has_token_budget"] = not isinstance(times, Pipelined)
-    return Server(times=times or Linear(), kv_bytes=lambda length: length, kv_capacity_bytes=tokens, **more)
+    return Server(times=times or OneStage(), kv_bytes=lambda length: length, kv_capacity_bytes=tokens, **more)
 
 
 def requests(*rows, blocks=None):
@@ -83,11 +83,11 @@ def test_skipping_ahead_gives_the_times_of_a_simulation_of_every_step(seed, toke
     rows = np.cumsum(rng.exponential(0.3, 150)), rng.integers(1, 3500, 150), rng.integers(1, 120, 150)
     traffic = requests(*zip(*rows, strict=True))
     outcome = simulate(traffic, Pool(server(tokens=tokens), 1))
-    first, done = step_by_step(traffic, Linear(), tokens)
+    first, done = step_by_step(traffic, OneStage(), tokens)
     assert outcome.first_token_s == pytest.approx(first) and outcome.done_s == pytest.approx(done)
 
 
-@pytest.mark.parametrize("times", [Linear(), Pipelined()], ids=["one stage", "pipeline"])
+@pytest.mark.parametrize("times", [OneStage(), Pipelined()], ids=["one stage", "pipeline"])
 @pytest.mark.parametrize("load", [0.3, 0.7])
 def test_one_slot_and_fixed_lengths_wait_as_in_m_d_1(times, load):
     pool, workload = Pool(server(times, most_users=1), 1), Workload(1, 400, 20, 420)
@@ -119,7 +119,7 @@ def test_a_closed_loop_on_a_pipeline_follows_the_utilisation_law(users, prompt):
 
 
 def test_a_step_is_timed_at_the_growing_context():
-    outcome = simulate(requests((0, 100, 2000)), Pool(server(Linear(per_context=1e-6)), 1))
+    outcome = simulate(requests((0, 100, 2000)), Pool(server(OneStage(per_context=1e-6)), 1))
     assert request_s(outcome) == pytest.approx([0.01 + sum(0.011 + 1e-6 * (100 + made) for made in range(2000))])
 
 
