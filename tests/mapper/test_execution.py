@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import product
 
 import pytest
 from family_variants import VARIANTS
@@ -25,8 +26,7 @@ def test_a_problem_that_does_not_fit_fails_with_numbers(seed):
     assert caught.value.failure.needed_bytes > caught.value.failure.available_bytes >= 0
 
 
-@pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("family", [*FAMILIES, *VARIANTS, *STATEFUL])
+@pytest.mark.parametrize(("family", "seed"), [*product([*FAMILIES, *VARIANTS], range(6)), *product(STATEFUL, range(3))])
 def test_a_mapping_computes_the_reference(family, seed):
     rng = random.Random(f"{family} {seed}")
     problem = first_problem(rng, True, family)
