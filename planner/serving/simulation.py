@@ -77,8 +77,9 @@ class _Simulation:
         self._transfer_bytes, self._transfer_s = 0, 0.0
 
     def _router(self, pool: Pool, decodes: bool) -> _Router:
-        output_len = self._traffic.typical.output_len
-        return _Router([Replica(pool.server, self, number, decodes, output_len) for number in range(pool.replicas)])
+        """More replicas than there are requests would stay idle."""
+        output_len, count = self._traffic.typical.output_len, min(pool.replicas, len(self._traffic))
+        return _Router([Replica(pool.server, self, number, decodes, output_len) for number in range(count)])
 
     def run(self) -> SimulationOutcome:
         for arrival_s in self._traffic.arrival_s[: self._traffic.users].tolist():
