@@ -82,6 +82,7 @@ def main() -> None:
         status = _fail("Error: this machine ran out of memory.", _FAILED)
     except OSError as error:
         status = _fail(f"Error: {error}", _FAILED)
+    gc.freeze()  # Or Python searches all those objects for cycles once more as it exits.
     sys.exit(status if isinstance(status, int) else 0)
 
 

@@ -6,23 +6,23 @@ from dataclasses import replace
 from waferscale.common.bisection import largest, largest_near
 from waferscale.common.limits import MAX_BATCH, MAX_WAFERS
 from waferscale.mapper.batching import request_time
-from waferscale.mapper.driver import fits
+from waferscale.mapper.driver import Mapper, fits
 from waferscale.mapper.problem import Mapping, MappingProblem
 from waferscale.mapper.stage_model import model_of
 
-_PRECISION = 0.02
+_PRECISION, _QUICK_PRECISION = 0.02, 0.1
 _USUAL_FILL = 0.94
 """Weights and KV cache usually fill this part of the SRAM. It only says where a search starts."""
 
 
-def longest_context(problem: MappingProblem, most: int, known: int = 0) -> int:
+def longest_context(problem: MappingProblem, most: int, known: int = 0, quick: bool = False) -> int:
     """Find the longest context from `known` up to `most` that fits, or 0."""
-    return _largest(lambda context: replace(problem, context=context), known, most)
+    return _largest(lambda context: replace(problem, context=context), known, most, quick)
 
 
-def largest_batch(problem: MappingProblem, most: int = MAX_BATCH, known: int = 0) -> int:
+def largest_batch(problem: MappingProblem, most: int = MAX_BATCH, known: int = 0, quick: bool = False) -> int:
     """Find the largest batch from `known` up to `most` that fits, or 0."""
-    return _largest(lambda batch: replace(problem, batch=batch), known, most)
+    return _largest(lambda batch: replace(problem, batch=batch), known, most, quick)
 
 
 def room_in_place(mapping: Mapping, most_context: int, most_batch: int) -> tuple[int, int]:
@@ -46,10 +46,14 @@ def room_in_place(mapping: Mapping, most_context: int, most_batch: int) -> tuple
     )
 
 
-def _largest(vary: Callable[[int], MappingProblem], known: int, most: int) -> int:
+def _largest(vary: Callable[[int], MappingProblem], known: int, most: int, quick: bool) -> int:
+    """A `quick` search is less precise, and leaves out the slow packings that fill the last few percent."""
     problem = vary(1)
     room = _USUAL_FILL * (problem.wafers or MAX_WAFERS) * problem.wafer_bytes - (
         problem.needed_bytes - problem.cache_bytes
     )
     guess = largest(lambda value: vary(value).cache_bytes <= room, known, most + 1, _PRECISION)
+    if quick:
+        wafers = problem.wafers or MAX_WAFERS
+        return largest_near(lambda value: Mapper(vary(value)).fits_easily(wafers), guess, known, most, _QUICK_PRECISION)
     return largest_near(lambda value: fits(vary(value)), guess, known, most, _PRECISION)

@@ -70,6 +70,12 @@ class Mapper:
         least, most = self.problem.least_wafers, wafers or MAX_WAFERS
         return least <= most and self._pack(wafers or least)[0] <= most
 
+    def fits_easily(self, wafers: int) -> bool:
+        """Say whether equal strips hold the problem, which is quicker to find out than whether anything does."""
+        if self.problem.strategy == "first-fit" or self.problem.least_wafers > wafers:
+            return self.fits(wafers)
+        return bool(equal_strips.wafers_needed(self._candidates).min() <= wafers)
+
     def forecast(self, wafers: int) -> float:
         """Estimate the objective's value on these wafers without mapping. It is mostly a little low."""
         if self.problem.objective == "request":

@@ -130,12 +130,15 @@ class OnWafers:
     def _room(self, mapping: Mapping, workload: Workload, devices: int, most_context: int) -> Capacity:
         """Find what these very stages hold, and remark on what other mappings would hold or give."""
         context, users = room_in_place(mapping, most_context, MAX_BATCH)
-        notes, afresh = [], self.capacity(workload, devices, most_context)
-        if afresh.most_users > users or afresh.longest_context > context:
+        problem, notes = replace(mapping.problem, wafers=devices), []
+        anew = (
+            longest_context(problem, most_context, context, quick=True),
+            largest_batch(problem, known=users, quick=True),
+        )
+        if anew != (context, users):
             notes.append(
-                f"The room is that of this mapping. Mapped anew, a replica's wafers hold "
-                f"{counted(max(afresh.most_users, users), 'user')}, "
-                f"or a context of {max(afresh.longest_context, context):,} tokens."
+                f"The room is that of this mapping. Mapped anew, a replica's wafers hold at least "
+                f"{counted(anew[1], 'user')}, or a context of {anew[0]:,} tokens."
             )
         if faster := self._mapper(workload).much_faster(devices):
             notes.append(more_wafers_note(mapping, *faster))

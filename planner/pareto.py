@@ -1,6 +1,6 @@
 """The search for the Pareto frontier on wafers: forecast many deployments, and map those that could lie on it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from waferscale.common.limits import MAX_BATCH
 from waferscale.planner.platform import ServingEstimate
@@ -13,7 +13,7 @@ _CHEAPER = 1.02
 """The users are doubled until twice in a row a token fails to be this much cheaper."""
 _MARGIN = 1.04
 """A deployment that might beat a point by this much in both speed and cost, or lie this far past an end, is mapped."""
-_NEARLY_FASTEST = 1.01
+_NEARLY_FASTEST, _HOPELESS = 1.01, 1.08
 _BETWEEN_DOUBLINGS = (0.75, 1.5)
 
 
@@ -50,26 +50,44 @@ def explore(survey: Survey) -> list[ServingEstimate]:
 
 def _gain(rival: Outlook, points: Sequence[Outlook]) -> float:
     """Give the most by which a deployment beats a point in both speed and cost, or passes an end of the frontier."""
-    both = (min(rival.tokens_per_s / p.tokens_per_s, rival.tokens_per_device_s / p.tokens_per_device_s) for p in points)
     faster, cheaper = (
         rival.tokens_per_s / points[0].tokens_per_s,
         rival.tokens_per_device_s / points[-1].tokens_per_device_s,
     )
-    return max(faster, cheaper, *both)
+    return max(faster, cheaper, *(_lead(rival, each) for each in points))
 
 
 def _outlooks(survey: Survey) -> list[Outlook]:
     """Double the users for as long as tokens get cheaper, and then look on either side of the cheapest."""
     found, users, stalls = list[Outlook](), 1, 0
-    while stalls < 2 and users <= MAX_BATCH and (more := list(survey.outlooks(users))):
+    while stalls < 2 and users <= MAX_BATCH and (more := list(_while_hopeful(survey.outlooks(users), found))):
         best = max((each.tokens_per_device_s for each in found), default=0)
         stalls = 0 if max(each.tokens_per_device_s for each in more) > _CHEAPER * best else stalls + 1
         found, users = found + more, 2 * users
     if found:
         cheapest = max(found, key=lambda each: each.tokens_per_device_s).users
         between = {min(round(cheapest * part), MAX_BATCH) for part in _BETWEEN_DOUBLINGS}
-        found += (each for users in sorted(between - {each.users for each in found}) for each in survey.outlooks(users))
+        found += [
+            each
+            for users in sorted(between - {each.users for each in found})
+            for each in _while_hopeful(survey.outlooks(users), found)
+        ]
     return found
+
+
+def _while_hopeful(outlooks: Iterable[Outlook], others: Sequence[Outlook]) -> Iterator[Outlook]:
+    """Stop adding wafers once they make tokens dearer, and another deployment is clearly both faster and cheaper."""
+    best = 0.0
+    for each in outlooks:
+        yield each
+        if each.tokens_per_device_s < best and any(_lead(other, each) > _HOPELESS for other in others):
+            return
+        best = max(best, each.tokens_per_device_s)
+
+
+def _lead(one: Outlook, other: Outlook) -> float:
+    """Give the ratio by which one deployment beats another in both speed and cost."""
+    return min(one.tokens_per_s / other.tokens_per_s, one.tokens_per_device_s / other.tokens_per_device_s)
 
 
 def _spaced(frontier: Sequence[Outlook]) -> list[Outlook]:
