@@ -145,8 +145,8 @@ class Mapper:
         """
         problem = self.problem
         small = max(problem.hardware.width, problem.hardware.height) <= _SMALL_MESH and wafers <= _FEW_WAFERS
-        # Wafers that this mapping leaves empty make no difference to the search.
-        fewer = min(wafers - max(1, wafers // _STRIDE), best.mapping.wafers)
+        # On a large mesh, wafers that this mapping leaves empty make little difference to the search.
+        fewer = wafers - 1 if small else min(wafers - max(1, wafers // _STRIDE), best.mapping.wafers)
         if fewer and (small or _TOLERANCE * self.forecast(fewer) < best.goal) and self.fits(fewer):
             yield self._propose(fewer)
         if not small:

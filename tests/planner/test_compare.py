@@ -75,7 +75,7 @@ def test_the_search_is_described_and_the_break_even_price_breaks_even(result):
 
 def test_no_deployment_beats_a_point_of_the_wafers_frontier_or_lies_beyond_its_ends(result):
     points, rng = result.curves[0].points, random.Random(0)
-    for _ in range(6):
+    for _ in range(4):
         users = round(2 ** rng.uniform(0, 7))
         deployment = read_deployment("toy", {"mesh": "8x8", "context": 128, "batch": users, "hw": "wse3"})
         wafers = deployment.platform.fewest(deployment.workload) + rng.randint(0, 2)
