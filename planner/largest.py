@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import count
 
 from waferscale.common.bisection import largest
@@ -12,7 +12,7 @@ from waferscale.common.limits import MAX_CONTEXT
 from waferscale.models.catalog import builtin_names
 from waferscale.models.quantization.formats import choose_format
 from waferscale.models.sizes import active_params, params, weight_bytes
-from waferscale.models.synthetic import synthetic_name
+from waferscale.models.synthetic import synthetic_config, synthetic_name
 from waferscale.planner.deployment import Deployment
 from waferscale.planner.platform import ServingEstimate
 from waferscale.planner.survey import sizes
@@ -123,7 +123,12 @@ def find_fast_ceiling(
         most = _most_millions(memory_bytes, dtype) if memory_bytes else _UNBOUNDED_MILLIONS * sparsity
         while not memory_bytes and 2 * most <= _LARGEST_MILLIONS and fast(synthetic_name(most, sparsity)):
             most *= 2
-        edge = _edge(lambda millions: fast(synthetic_name(millions, sparsity)), _SMALLEST_MILLIONS * sparsity, most)
+        edge = _edge(
+            lambda millions: fast(synthetic_name(millions, sparsity)),
+            partial(_next_wider, sparsity=sparsity),
+            _SMALLEST_MILLIONS * sparsity,
+            most,
+        )
         if not edge:
             return None
         name, larger = (synthetic_name(millions, sparsity) for millions in edge)
@@ -155,11 +160,14 @@ def _most_millions(memory_bytes: int, dtype: str) -> int:
     return min(8 * memory_bytes // choose_format(dtype).bits // 10**6, _LARGEST_MILLIONS)
 
 
-def _edge(holds: Callable[[int], bool], least: int, most: int) -> tuple[int, int] | None:
+def _edge(
+    holds: Callable[[int], bool], next_wider: Callable[[int], int], least: int, most: int
+) -> tuple[int, int] | None:
     """Find a size, in millions, that holds, and a slightly larger one that does not.
 
     A smaller model has fewer KV heads to spread its attention over, and can be slower than a larger one. So the
-    search comes down from above in short steps, and only then bisects.
+    search comes down from above in short steps, and only then bisects. A wider model has fewer layers and can be
+    faster too, so the first one of the next width is tried before an answer is taken.
     """
     high = most
     for step in count(1):
@@ -169,10 +177,30 @@ def _edge(holds: Callable[[int], bool], least: int, most: int) -> tuple[int, int
         if low == least:
             return None
         high = low
-    while high > low * (1 + _SPEED_PRECISION) + 1:
-        middle = _rounded(math.sqrt(low * high))
-        low, high = (middle, high) if holds(middle) else (low, middle)
-    return low, high
+    while True:
+        while high > low * (1 + _SPEED_PRECISION) + 1:
+            middle = _rounded(math.sqrt(low * high))
+            low, high = (middle, high) if holds(middle) else (low, middle)
+        wider = next_wider(low)
+        if wider >= most or not holds(wider):
+            return low, high
+        low, high = wider, min(next_wider(wider), most)
+        while high < most and holds(high):
+            low, high = high, min(next_wider(high), most)
+
+
+def _next_wider(millions: int, sparsity: int) -> int:
+    """Find the first larger size with a larger hidden size, which is where the synthetic models get shallower again."""
+
+    def hidden(size: int) -> int:
+        config = synthetic_config(synthetic_name(size, sparsity))
+        assert config
+        return int(config["hidden_size"])
+
+    width = hidden(millions)
+    while millions < _LARGEST_MILLIONS and hidden(millions) <= width:
+        millions = min(_rounded(millions * (1 + _PRECISION) + 1), _LARGEST_MILLIONS)
+    return millions
 
 
 def _rounded(millions: float) -> int:

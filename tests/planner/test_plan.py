@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from waferscale import DoesNotFit, InputError, largest_models, map_model, plan
 from waferscale.api.deployments import read_deployment
+from waferscale.models.synthetic import synthetic_config, synthetic_name
+from waferscale.planner.largest import _edge, _next_wider
 from waferscale.planner.search import Replicas, per_replica
 from waferscale.planner.speculation import tokens_per_round
 
@@ -237,6 +239,15 @@ def test_the_largest_models_at_a_speed_reach_it_and_larger_ones_do_not(speed, li
     assert reaches(dense.model) and not reaches(f"dense-{1.1 * dense.params / 1e9:.2f}b") and dense.limit == limit
     assert reaches(moe.model) and not reaches(f"moe-{1.1 * moe.params / 1e9:.2f}b-a{0.055 * moe.params / 1e9:.2f}b")
     assert ceiling.builtins and all(map(reaches, ceiling.builtins)) and "gpt2" not in ceiling.builtins
+
+
+def test_a_wider_and_shallower_model_is_found_past_a_deeper_one_that_is_too_slow():
+    def holds(millions):
+        return synthetic_config(synthetic_name(millions))["num_hidden_layers"] <= 39 and millions < 14_000
+
+    assert not holds(11_000) and holds(13_900)
+    low, high = _edge(holds, lambda millions: _next_wider(millions, 1), 10, 74_900)
+    assert 13_300 < low < 14_000 <= high
 
 
 def test_no_model_reaches_an_absurd_speed():
