@@ -1,5 +1,6 @@
 """What the host does for its own speed and memory changes no result."""
 
+import math
 import os
 import random
 import subprocess
@@ -13,11 +14,14 @@ from small_problems import first_problem
 
 from waferscale.mapper.driver import map_problem
 from waferscale.mapper.lowering.lower import decode_program
+from waferscale.mapper.schedule import prefill_phase
 from waferscale.models.random_weights import RandomWeights
+from waferscale.runtime.decoder import prefill
 from waferscale.wafer.executor import Machine, assembler, host_bytes
 from waferscale.wafer.ir import operations as op
 from waferscale.wafer.ir.memory import Tile
 from waferscale.wafer.ir.program import Region
+from waferscale.wafer.kernels import interpreter
 
 
 def linear(tokens, inputs):
@@ -85,3 +89,19 @@ def test_interleaved_passes_give_what_they_would_one_after_another(seed):
             np.testing.assert_array_equal(outcome.logits, expected.logits)
             assert (outcome.tokens, outcome.trace) == (expected.tokens, expected.trace)
             assert outcome.moved().byte_hops == expected.moved().byte_hops
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "deepseek_v3"])
+def test_threads_that_share_every_task_give_the_same_bits(monkeypatch, family):
+    problem = first_problem(random.Random(1), fitting=True, family=family)
+    mapping, last = map_problem(problem), problem.context - 1
+    program = decode_program(mapping, 1, problem.context)
+
+    def logits(least_work):
+        monkeypatch.setattr(interpreter, "_WORK_FOR_THREADS", least_work)
+        machine = Machine(program)
+        machine.load(RandomWeights(problem.spec, 0).read)
+        list(prefill(machine, prefill_phase(mapping, last), 0, [n % problem.spec.vocab for n in range(last)]))
+        return machine.run(program, [1], [0], [last], logits=True).logits
+
+    np.testing.assert_array_equal(logits(0), logits(math.inf))

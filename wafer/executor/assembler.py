@@ -79,7 +79,7 @@ class Assembler:
         self.carried: set[Buffer] = set()
         """These transient buffers hold values from one task to another, or from one round of a loop to the next."""
         self._links = [np.zeros((1, 1, 0), np.float32)] * 2
-        self._task = 0
+        self._task = self._work = 0
         self._kind: object = None
 
     def keep(self, table: Ints) -> int:
@@ -127,6 +127,7 @@ class Assembler:
             self._append(kernel, units, arguments)
         self.words[self._task + TASK] = len(self.words) - self._task
         self.words[self._task + WORK] += work
+        self._work += work
 
     def _append(self, kernel: Kernel, units: Units, arguments: Sequence[Argument]) -> None:
         if units.only is not None and not units.only:
@@ -174,7 +175,7 @@ class Assembler:
     def run(self, code: Ints | None = None, start: int = 0, stop: int | None = None) -> None:
         """Run these instructions, or part of some `interleaved` code."""
         code = np.array(self.words, np.int64) if code is None else code
-        interpret(code, start, len(code) if stop is None else stop, self._turn)
+        interpret(code, start, len(code) if stop is None else stop, self._turn, self._work)
 
     def _table_of(self, total: int, only: frozenset[int]) -> int:
         if (total, only) not in self._taking_part:

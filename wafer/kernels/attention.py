@@ -7,7 +7,18 @@ from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import Core, Kernel, Known, Small, ZeroOrOne, helper
 from waferscale.wafer.kernels.maths import cos, exp, log, sin
 from waferscale.wafer.kernels.matmul import Blocks, block_in_turn
-from waferscale.wafer.kernels.simd import Mask, Vec, at_least, equal, lane_numbers, lane_of, select, splat
+from waferscale.wafer.kernels.simd import (
+    Mask,
+    Vec,
+    at_least,
+    equal,
+    first_of,
+    lane_numbers,
+    lane_of,
+    second_of,
+    select,
+    splat,
+)
 from waferscale.wafer.kernels.tiles import Matrix, multiply, multiply_transposed
 from waferscale.wafer.kernels.views import (
     Local,
@@ -15,6 +26,7 @@ from waferscale.wafer.kernels.views import (
     absent,
     at,
     load,
+    load_pair,
     prefetch_below,
     present,
     store,
@@ -278,9 +290,13 @@ def softmax_exp(
             largest = load(peak, t * heads + head)
             largest = select(equal(largest, -math.inf), 0.0, largest)
             added = exp(load(sinks, head) - largest) if present(sinks) and core.row == 0 else splat(0.0)
-            for slot in range(slots):
-                value = exp(load(x, slot) - largest)
-                store(x, slot, value)
+            for slot in range(0, slots - 1, 2):
+                both = exp(load_pair(x, slot) - largest)
+                store(x, slot, both)
+                added += first_of(both) + second_of(both)
+            if slots & 1:
+                value = exp(load(x, slots - 1) - largest)
+                store(x, slots - 1, value)
                 added += value
             store(total, t * heads + head, added)
 

@@ -2,6 +2,7 @@
 
 An instruction is a header and then its kernel's arguments. A *task* is a run of instructions that have the same units,
 none of which reads what another unit writes: a thread takes a unit through the whole task while it is in its cache.
+The threads share a task out by work stealing, and spin until it is done, which is quicker than waking them for each.
 This is the only parallel code, and as units are independent, results are the same for any number of threads.
 """
 
@@ -9,15 +10,17 @@ import time
 from functools import cache
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import get_num_threads, njit, prange
+from numba import get_num_threads, int64, njit, prange
 
 from waferscale.wafer.ir.memory import Ints
 from waferscale.wafer.jit_cache import with_disk_cache
+from waferscale.wafer.kernels import CACHE_LINE_BYTES
 from waferscale.wafer.kernels.compiler import helper, versioned
-from waferscale.wafer.kernels.simd import I64, builder, primitive
+from waferscale.wafer.kernels.simd import I64, builder, call, has_feature, primitive
 from waferscale.wafer.kernels.throttle import ThreadThrottle
-from waferscale.wafer.kernels.views import word
+from waferscale.wafer.kernels.views import set_word, word
 
 HEADER = 12
 LENGTH, FUNCTION, TOP, BOTTOM, ONLY, HITS, ROWS, TASK, UNITS, WORK, ROUNDS, BACK = range(HEADER)
@@ -33,9 +36,11 @@ The rest is read only from the first instruction of a task.
 - ROUNDS, BACK: it ends a loop, which goes back this many words until it has run this many rounds.
 """
 
-_WORK_FOR_THREADS = 4_000  # below this, waking a thread takes longer than the work
+_WORK_FOR_THREADS = 20_000  # below this, waking a thread takes longer than the work
 _WORK_BETWEEN_SIGNALS = 50_000_000
 _THROTTLE = ThreadThrottle()
+_APART = 2 * CACHE_LINE_BYTES
+"""The threads share a count of the units that are done, and then each thread's ticket, so many bytes apart."""
 
 
 @primitive
@@ -44,63 +49,122 @@ def _call(function: int, words: int, unit: int, top: int, bottom: int) -> None:
     builder.get().call(builder.get().inttoptr(function, kind.as_pointer()), [words, unit, top, bottom])
 
 
-@helper
-def _hits(instruction: int) -> int:
-    return word(word(instruction, HITS), 0) if word(instruction, HITS) else 1
+def _shared(address: int) -> Any:
+    return builder.get().inttoptr(address, I64.as_pointer())
+
+
+@primitive
+def _atomic_load(address: int) -> int:
+    value: int = builder.get().load_atomic(_shared(address), "acquire", 8)
+    return value
+
+
+@primitive
+def _atomic_add(address: int, amount: int) -> None:
+    builder.get().atomic_rmw("add", _shared(address), amount, "acq_rel")
+
+
+@primitive
+def _compare_and_swap(address: int, expected: int, value: int) -> bool:
+    emit = builder.get()
+    swapped: bool = emit.extract_value(emit.cmpxchg(_shared(address), expected, value, "acq_rel", "acquire"), 1)
+    return swapped
+
+
+@primitive
+def _pause() -> None:
+    if has_feature("sse2"):
+        call("llvm.x86.sse2.pause", ir.VoidType())
 
 
 @helper
-def _run(task: int, first: int, stop: int) -> None:
-    for unit in range(first, stop):
-        here = task
-        while here < task + 8 * word(task, TASK):
-            if _hits(here) and (not word(here, ONLY) or word(word(here, ONLY), unit)):
-                _call(word(here, FUNCTION), here + 8 * HEADER, unit, word(here, TOP), word(here, BOTTOM))
-            here += 8 * word(here, LENGTH)
+def _claim(ticket: int, task_number: int, units: int) -> int:
+    """Take the next of a thread's units, or return -1. A ticket holds a task's number, and the units taken of it."""
+    start, seen = task_number << 32, _atomic_load(ticket)
+    while seen < start + units:
+        if _compare_and_swap(ticket, seen, max(seen, start) + 1):
+            return max(seen - start, 0)
+        seen = _atomic_load(ticket)
+    return -1
 
 
-def _interpret(code: Ints, address: int, here: int, stop: int, turn: Ints, threads: int) -> tuple[int, bool]:
-    """Returns where it stopped, and whether most of the work was shared among all the threads."""
-    spent = shared = 0
-    while here < stop and spent < _WORK_BETWEEN_SIGNALS:
-        task, units, each, idle = address + 8 * here, code[here + UNITS], here, True
-        while each < here + code[here + TASK]:
-            hits = _hits(address + 8 * each)
-            if code[each + ROWS]:
-                code[each + code[each + ROWS]] = hits
-            idle &= not hits
-            each += code[each + LENGTH]
-        parts, work = min(threads, units), 0 if idle else code[here + WORK]
-        spent += work
-        if parts == 1 or work < _WORK_FOR_THREADS:
-            _run(task, 0, units)
-        else:
-            shared += work * (parts == threads)
-            for part in prange(parts):
-                _run(task, units * part // parts, units * (part + 1) // parts)
-        if code[here + ROUNDS]:
-            turn[0] = (turn[0] + 1) % code[here + ROUNDS]
-            if turn[0]:
-                here -= code[here + BACK]
-                continue
-        here += code[here + TASK]
-    return here, shared > 0.9 * spent
+@helper
+def _update(table: int, index: int, value: int) -> None:
+    """All threads write the same value, but a write would take the cache line from the others."""
+    if word(table, index) != value:
+        set_word(table, index, value)
+
+
+@helper
+def _run(task: int, unit: int) -> None:
+    here = task
+    while here < task + 8 * word(task, TASK):
+        hits = word(word(here, HITS), 0) if word(here, HITS) else 1
+        if hits and (not word(here, ONLY) or word(word(here, ONLY), unit)):
+            if word(here, ROWS):
+                _update(here, word(here, ROWS), hits)
+            _call(word(here, FUNCTION), here + 8 * HEADER, unit, word(here, TOP), word(here, BOTTOM))
+        here += 8 * word(here, LENGTH)
+
+
+@helper
+def _work(thread: int, threads: int, board: int, task: int, stop: int, turn: int, round_: int) -> tuple[int, int]:
+    """Take this thread's units of each task, and then steal the others'. Returns the next task and its round.
+
+    A thread waits only for units that another is running, so one that starts late, or never, holds nobody up.
+    """
+    number = due = spent = 0
+    while task < stop and spent < _WORK_BETWEEN_SIGNALS:
+        units, finished = word(task, UNITS), 0
+        number, due, spent = number + 1, due + units, spent + word(task, WORK)
+        parts = min(threads, units)
+        for step in range(parts):
+            part = (thread + step) % parts
+            first, last = units * part // parts, units * (part + 1) // parts
+            for _ in range(first, last):
+                taken = _claim(board + (1 + part) * _APART, number, last - first)
+                if taken < 0:
+                    break
+                _update(turn, 0, round_)
+                _run(task, first + taken)
+                finished += 1
+        if finished:
+            _atomic_add(board, finished)
+        while _atomic_load(board) < due:
+            _pause()
+        if word(task, ROUNDS):
+            round_ = (round_ + 1) % word(task, ROUNDS)
+        task += -8 * word(task, BACK) if word(task, ROUNDS) and round_ else 8 * word(task, TASK)
+    return task, round_
+
+
+def _interpret(threads: int, board: int, task: int, stop: int, turn: int, state: Ints) -> None:
+    """`state` is the round of the first task, and then becomes the next task's round and address."""
+    round_ = state[0]
+    for thread in prange(threads):
+        reached = _work(int64(thread), threads, board, task, stop, turn, round_)
+        if thread == 0:
+            state[1], state[0] = reached
 
 
 @cache
 def _interpreter() -> Any:
     function = versioned(_interpret, "interpret", __name__)
     dispatcher = with_disk_cache(njit(parallel=True, error_model="numpy")(function), function)
-    dispatcher.compile("(int64[::1], int64, int64, int64, int64[::1], int64)")
+    dispatcher.compile("(int64, int64, int64, int64, int64, int64[::1])")
     dispatcher.disable_compile()
     return dispatcher
 
 
-def interpret(code: Ints, start: int, stop: int, turn: Ints) -> None:
-    """Run the instructions from word `start` up to `stop`. `turn[0]` is the round of the loop at hand, else zero."""
-    turn[0], interpreter = 0, _interpreter()
-    while start < stop:  # back in Python now and then, so that Ctrl-C is heard
-        threads, wall, cpu = _THROTTLE.size(get_num_threads()), time.perf_counter(), time.process_time()
-        start, shared = interpreter(code, code.ctypes.data, start, stop, turn, threads)
-        if shared or threads == 1:
-            _THROTTLE.record(threads, time.perf_counter() - wall, time.process_time() - cpu)
+def interpret(code: Ints, start: int, stop: int, turn: Ints, work: int) -> None:
+    """Run the instructions from word `start` up to `stop`. `turn[0]` is the round of the loop at hand, else zero.
+
+    `work` is roughly the vector operations of all the code.
+    """
+    interpreter, address = _interpreter(), code.ctypes.data
+    state, end = np.array([0, address + 8 * start], np.int64), address + 8 * stop
+    while state[1] < end:  # back in Python now and then, so that Ctrl-C is heard
+        threads = _THROTTLE.size(get_num_threads()) if work >= _WORK_FOR_THREADS else 1
+        board, wall, cpu = np.zeros((1 + threads) * _APART, np.uint8), time.perf_counter(), time.process_time()
+        interpreter(threads, board.ctypes.data, state[1], end, turn.ctypes.data, state)
+        _THROTTLE.record(threads, time.perf_counter() - wall, time.process_time() - cpu)

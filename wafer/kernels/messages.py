@@ -28,8 +28,8 @@ from waferscale.wafer.kernels.views import (
     group_of,
     load,
     load_pair,
+    prefetch_at,
     prefetch_below,
-    prefetch_sixteen,
     put,
     store,
     store_where,
@@ -192,10 +192,13 @@ def reduce_along_x(
             for panel in range(panels):
                 for i in range(0, elements, 2 * LANES):
                     own = at(group_of(row, panel, 0), i)
-                    prefetch_sixteen(at(own, vectors * LANES))
                     transpose(own, at(flight, panel * LANES * vectors + (i >> LANE_BITS)), vectors)
             for number in range(lines.messages):
                 sender, _, receiver, _ = message_of(table, number)
+                # Each core's message fetches an eighth of its panel's next elements, so the memory is never idle.
+                upcoming = at(group_of(row, sender >> LANE_BITS, 0), vectors * (LANES + (sender & LANES - 1)))
+                prefetch_at(upcoming, 0)
+                prefetch_at(upcoming, 2)
                 x, y = at(flight, sender * vectors), at(flight, receiver * vectors)
                 store(y, 0, combined(load_pair(y, 0), load_pair(x, 0), combine))
                 if elements > 2 * LANES:

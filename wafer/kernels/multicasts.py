@@ -18,7 +18,7 @@ from waferscale.wafer.kernels.lines import (
     share_of,
     table_of,
 )
-from waferscale.wafer.kernels.simd import lane_numbers
+from waferscale.wafer.kernels.simd import lane_numbers, pair_of
 from waferscale.wafer.kernels.views import (
     Slab,
     View,
@@ -27,6 +27,7 @@ from waferscale.wafer.kernels.views import (
     get,
     group_of,
     load,
+    prefetch_at,
     put,
     set_word,
     store,
@@ -34,13 +35,19 @@ from waferscale.wafer.kernels.views import (
     word,
 )
 
+_AHEAD = 128
+"""Elements between those that are written and those whose cache line is being fetched."""
+
 
 @helper
 def _copy_to_group(source: View, start: int, step: int, group: View, first: int, stop: int, elements: int) -> None:
     """Every `step`-th value in memory from `start` on, to those lanes of a group that lie from `first` up to `stop`."""
     if first <= 0 and stop >= LANES:
-        for i in range(elements):
-            store(group, i, get(source, 0, start + i * step))
+        for i in range(0, elements - 1, 2):
+            prefetch_at(group, i + _AHEAD)
+            store(group, i, pair_of(get(source, 0, start + i * step), get(source, 0, start + (i + 1) * step)))
+        if elements & 1:
+            store(group, elements - 1, get(source, 0, start + (elements - 1) * step))
     else:
         inside = (lane_numbers() >= first) & (lane_numbers() < stop)
         for i in range(elements):

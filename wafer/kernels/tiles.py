@@ -29,7 +29,7 @@ from waferscale.wafer.kernels.simd import (
     second_of,
     shuffle,
 )
-from waferscale.wafer.kernels.views import ABSENT, View, absent, at, load, load_pair, prefetch, store
+from waferscale.wafer.kernels.views import ABSENT, View, absent, at, load, load_pair, prefetch, prefetch_below, store
 
 _AHEAD_BYTES = 4096
 """Between the weights in use and those that are being fetched."""
@@ -134,6 +134,9 @@ def _write(p: _Matmul, tokens: list[Any], first: Any, results: list[list[Vec]]) 
     targets = [at(at(p.target, _plus(0, token, p.target_step)), first) for token in tokens]
     wide = results[0][0].value.type.count > LANES
     gate = pair_of(p.gate, p.gate) if wide else p.gate
+    for target in targets if len(tokens) > 1 else ():  # The CPU does not follow several tokens' stores at once.
+        for n in range(len(results[0])):
+            prefetch_below(target, I64(2 * n), I64(1))
     with builder.get().if_else(p.accumulate) as branches, in_pairs(wide):
         for branch, adding in zip(branches, (True, False), strict=True):
             with branch:

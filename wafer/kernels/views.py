@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import models, register_model
 
 from waferscale.wafer.ir.memory import BITS
-from waferscale.wafer.kernels import CACHE_LINE_BYTES, LANES
+from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.formats import narrow, raw_type, widen
 from waferscale.wafer.kernels.simd import (
     I1,
@@ -216,13 +216,6 @@ def prefetch(address: Any) -> None:
 @primitive
 def prefetch_at(view: View, element: int) -> None:
     prefetch(at(view, element).address)
-
-
-@primitive
-def prefetch_sixteen(view: View) -> None:
-    """Hint at every cache line of the first sixteen elements."""
-    for offset in range(0, 2 * LANES * view.bits, CACHE_LINE_BYTES):
-        prefetch(builder.get().add(view.address, I64(offset)))
 
 
 @primitive
