@@ -78,13 +78,12 @@ def _cheapest(deployments: Sequence[Deployment], tokens_per_s: float, progress: 
         fleet = _serve(deployments[0], deployments[0].workload.users, tokens_per_s)
         found = [(deployments[0], fleet, point(deployments[0], fleet, deployments[0].workload.users))]
     deployment, replicas, best = found[0]
-    target = Target(tokens_per_s, best.tokens_per_s >= tokens_per_s, tuple(entry[2] for entry in found))
+    held = [(each, survey) for each, survey in surveys if survey.estimates or interrupted or each is deployment]
+    searched = tuple(f"{each.hardware}: {survey.summary(each.device_noun)}" for each, survey in held)
+    target = Target(tokens_per_s, best.tokens_per_s >= tokens_per_s, tuple(entry[2] for entry in found), searched)
     result = _plan(deployment, replicas, target)
     notes = [
-        f"Searched on {each.hardware}: {survey.summary(each.device_noun)}."
-        if survey.estimates or interrupted or each is deployment
-        else f"The model does not fit {each.hardware}."
-        for each, survey in surveys
+        f"The model does not fit {each.hardware}." for each in deployments if all(each is not it for it, _ in held)
     ]
     if interrupted:
         raise Interrupted(replace(result, notes=(INTERRUPTED, *result.notes, *notes)))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from waferscale.common.progress import Progress
@@ -106,6 +106,8 @@ class Target:
     """If the target is not met, the plan is the fastest that was found."""
     candidates: tuple[Point, ...]
     """These are the best of each kind of hardware, with the chosen one first."""
+    searched: tuple[str, ...] = field(default=(), kw_only=True)
+    """These say which deployments were looked at, for each kind of hardware."""
 
 
 def routing_notes(spec: ModelSpec) -> list[str]:

@@ -105,6 +105,7 @@ def _target(plan: Plan, target: Target) -> Iterator[RenderableType]:
     slow = [each.hardware for each in target.candidates if each.tokens_per_s < (target.tokens_per_s or 0)]
     if slow and target.met:
         yield line(f"Too slow, and shown at their fastest: {', '.join(slow)}.", "dim")
+    yield from (line(f"Searched {each}.", "dim") for each in target.searched)
     yield BLANK
 
 
