@@ -80,7 +80,9 @@ def _cheapest(deployments: Sequence[Deployment], tokens_per_s: float, progress: 
     deployment, replicas, best = found[0]
     held = [(each, survey) for each, survey in surveys if survey.estimates or interrupted or each is deployment]
     searched = tuple(f"{each.hardware}: {survey.summary(each.device_noun)}" for each, survey in held)
-    target = Target(tokens_per_s, best.tokens_per_s >= tokens_per_s, tuple(entry[2] for entry in found), searched)
+    target = Target(
+        tokens_per_s, best.tokens_per_s >= tokens_per_s, tuple(entry[2] for entry in found), searched=searched
+    )
     result = _plan(deployment, replicas, target)
     notes = [
         f"The model does not fit {each.hardware}." for each in deployments if all(each is not it for it, _ in held)
