@@ -59,8 +59,7 @@ def matrix_of(tile: Tile) -> Matrix:
 class Assembler:
     """The instructions hold bare addresses, so they last only while the SRAM stays where it is."""
 
-    def __init__(self, sram: HostSram, beside: "Assembler | None" = None) -> None:
-        """Code that is to be interleaved with other code is assembled `beside` it, and counts the same rounds."""
+    def __init__(self, sram: HostSram) -> None:
         self.sram = sram
         self.words: list[int] = []
         self.hits = 0
@@ -68,7 +67,7 @@ class Assembler:
         self.per_hit = False
         self.reused = False
         """Code that runs many times may have kernels compiled for its sizes."""
-        self._turn: Ints = beside._turn if beside else np.zeros(1, np.int64)
+        self._turn = np.zeros(1, np.int64)
         self.turn = self._turn.ctypes.data
         """The address of the round of the loop that is running."""
         self._views: dict[Buffer | None, tuple[int, ...]] = {None: (0, 0, 0, DTYPES.index(ABSENT))}
@@ -78,6 +77,7 @@ class Assembler:
         self._first_tasks: dict[Buffer, int] = {}
         self.carried: set[Buffer] = set()
         """These transient buffers hold values from one task to another, or from one round of a loop to the next."""
+        self.in_flight: list[NDArray[np.float32]] = []
         self._links = [np.zeros((1, 1, 0), np.float32)] * 2
         self._task = self._work = 0
         self._kind: object = None
@@ -107,7 +107,7 @@ class Assembler:
         self._links.reverse()
         if self._links[0].size < values:
             self._links[0] = np.zeros((1, 1, values), np.float32)
-            self._tables.append(self._links[0])
+            self.in_flight.append(self._links[0])
         return view_of(self._links[0], "fp32")
 
     def emit(self, kernel: Kernel, units: Units, work: int, *arguments: Argument) -> None:
@@ -165,9 +165,9 @@ class Assembler:
         self.carried.update(buffer for buffer, task in self._first_tasks.items() if task >= start)
         self.barrier()
 
-    def interleaved(self, copies: Sequence["Assembler"]) -> Ints:
+    def interleaved(self, copies: Sequence[Ints]) -> Ints:
         """Merge copies of this code, task by task. With N copies, the task at word w is then at word N x w."""
-        words = np.array([each.words for each in copies], np.int64)
+        words = np.array(copies)
         tasks = np.array(self._tasks, np.int64)
         words[0, tasks[:, None] + (TASK, WORK, BACK)] *= len(copies)
         return np.concatenate([words[0, :0], *(words[:, a:b].ravel() for a, b in pairwise([*tasks, len(self.words)]))])

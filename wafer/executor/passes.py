@@ -8,7 +8,7 @@ the buffers that it carries from task to task, as if they were saved and restore
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,12 +50,49 @@ class Outcome:
         return Moved(self._hardware, self._tallies)
 
 
+@dataclass(frozen=True)
+class _Pass:
+    """The code of one pass, and all the memory that it does not share with the others."""
+
+    words: Ints
+    sram: HostSram
+    facts: Ints
+    tallies: list[Ints]
+    counts: list[Ints]
+    logits: list[Floats]
+    in_flight: list[Floats]
+
+    @classmethod
+    def of(cls, encoded: Encoded) -> Self:
+        code, counts = encoded.code, list(encoded.counts.values())
+        tallies, logits = [tally for _, tally in encoded.tallies], [lanes for _, lanes in encoded.logits]
+        return cls(np.array(code.words, np.int64), code.sram, encoded.facts, tallies, counts, logits, code.in_flight)
+
+    @property
+    def arrays(self) -> list[NDArray[Any]]:
+        return [*self.sram.own, self.facts, *self.tallies, *self.counts, *self.logits, *self.in_flight]
+
+    def relocated(self, sram: HostSram, addresses: NDArray[np.bool_]) -> Self:
+        """Copy this pass to memory of its own, which is much quicker than encoding. `addresses` marks such words."""
+        lists = ([np.zeros_like(a) for a in each] for each in (self.tallies, self.counts, self.logits, self.in_flight))
+        twin = type(self)(self.words.copy(), sram, np.zeros_like(self.facts), *lists)
+        moves = zip(self.arrays, twin.arrays, strict=True)
+        start, size, target = np.array(
+            sorted((old.ctypes.data, old.nbytes, new.ctypes.data) for old, new in moves if old.size)
+        ).T
+        words = self.words[addresses]
+        array = np.searchsorted(start, words, side="right") - 1
+        offset = words - start[array]
+        twin.words[addresses] = np.where((offset >= 0) & (offset < size[array]), target[array] + offset, words)
+        return twin
+
+
 class PassRunner:
     """A Program, encoded for one pass and, when they are first needed, for several that are interleaved."""
 
     def __init__(self, program: Program, sram: HostSram) -> None:
         self._alone = Encoded(program, Assembler(sram))
-        self._others: list[Encoded] = []
+        self._single = _Pass.of(self._alone)
         self._code: dict[int, Ints] = {}
 
     def run(self, inputs: Sequence[PassInput], logits: bool) -> list[Outcome]:
@@ -76,40 +113,51 @@ class PassRunner:
     @cached_property
     def _most_together(self) -> int:
         code = self._alone.code
+        if any(callable(step) for _, step in self._alone.host_steps):  # A user's kernel knows only the first buffers.
+            return 1
         return max(min(_MOST_RENAMED_BYTES // max(code.sram.renaming_bytes(code.carried), 1), _MOST_TOGETHER), 1)
 
-    def _encoded(self, count: int) -> list[Encoded]:
-        program, code = self._alone.program, self._alone.code
-        while count > 1 and len(self._others) < count:
-            self._others.append(Encoded(program, Assembler(code.sram.renaming(code.carried), beside=code)))
-        return self._others[:count] if count > 1 else [self._alone]
+    @cached_property
+    def _renamed(self) -> tuple[Encoded, list[_Pass]]:
+        """Encode the Program with its carried buffers elsewhere. Only addresses differ between the two encodings."""
+        sram, carried = self._alone.code.sram, self._alone.code.carried
+        encoded = Encoded(self._alone.program, Assembler(sram.renaming(carried)))
+        first = _Pass.of(encoded)
+        addresses = first.words != self._single.words
+        return encoded, [
+            first,
+            *(first.relocated(sram.renaming(carried), addresses) for _ in range(1, self._most_together)),
+        ]
 
     def _run(self, inputs: Sequence[PassInput], logits: bool) -> list[Outcome]:
-        count, passes, alone = len(inputs), self._encoded(len(inputs)), self._alone.code
+        count = len(inputs)
+        encoded, available = self._renamed if count > 1 else (self._alone, [self._single])
+        passes = available[:count]
         if count not in self._code:
-            self._code[count] = alone.interleaved([encoded.code for encoded in passes])
-        for encoded, given in zip(passes, inputs, strict=True):
-            _describe_pass(encoded, *given)
-            for _, tally in encoded.tallies:
+            self._code[count] = encoded.code.interleaved([each.words for each in passes])
+        for each, given in zip(passes, inputs, strict=True):
+            _describe_pass(encoded, each.facts, *given)
+            for tally in each.tallies:
                 tally.fill(0)
         chosen: list[list[int]] = [[] for _ in passes]
         done = 0
-        for number, (stop, _) in enumerate(self._alone.host_steps):
-            alone.run(self._code[count], done, count * stop)
+        for stop, step in encoded.host_steps:
+            encoded.code.run(self._code[count], done, count * stop)
             done = count * stop
-            for encoded, (ids, _, positions), tokens in zip(passes, inputs, chosen, strict=True):
-                step = encoded.host_steps[number][1]
+            for each, (ids, _, positions), tokens in zip(passes, inputs, chosen, strict=True):
                 if callable(step):
                     step()
                 elif isinstance(step, HostWrite):
-                    _write_ids(encoded, step, ids if step.what == "tokens" else positions)
+                    _write_ids(each.sram, step, ids if step.what == "tokens" else positions)
                 else:
-                    tokens[:] = _read_tokens(encoded, step)
-        alone.run(self._code[count], done)
-        return [_outcome(encoded, tokens, logits) for encoded, tokens in zip(passes, chosen, strict=True)]
+                    tokens[:] = _read_tokens(each.sram, step)[: len(ids)]
+        encoded.code.run(self._code[count], done)
+        return [_outcome(encoded, each, tokens, logits) for each, tokens in zip(passes, chosen, strict=True)]
 
 
-def _describe_pass(encoded: Encoded, ids: Sequence[int], sequences: Sequence[int], positions: Sequence[int]) -> None:
+def _describe_pass(
+    encoded: Encoded, facts: Ints, ids: Sequence[int], sequences: Sequence[int], positions: Sequence[int]
+) -> None:
     """Tell the cores about the tokens. The kernels check no bounds, so this does."""
     program = encoded.program
     if not len(ids) == len(sequences) == len(positions) == program.tokens:
@@ -121,8 +169,8 @@ def _describe_pass(encoded: Encoded, ids: Sequence[int], sequences: Sequence[int
     latest = dict(sorted(zip(sequences, positions, strict=True)))
     if encoded.needs_one_sequence and (len(latest) > 1 or (np.diff(positions) != 1).any()):
         raise ValueError("a Program with sharded tokens takes consecutive positions of one sequence")
-    encoded.facts[:3] = sequences, positions, [latest[sequence] for sequence in sequences]
-    encoded.facts[3] = len(latest) == 1
+    facts[:3] = sequences, positions, [latest[sequence] for sequence in sequences]
+    facts[3] = len(latest) == 1
 
 
 def _on_roots(sram: HostSram, buffer: Buffer, dtype: str) -> NDArray[Any]:
@@ -134,35 +182,37 @@ def _on_roots(sram: HostSram, buffer: Buffer, dtype: str) -> NDArray[Any]:
     return values[:, lane::LANES]
 
 
-def _write_ids(encoded: Encoded, step: HostWrite, ids: Sequence[int]) -> None:
-    roots, sharding = _on_roots(encoded.code.sram, step.target, "int32"), step.target.token_sharding
+def _write_ids(sram: HostSram, step: HostWrite, ids: Sequence[int]) -> None:
+    roots, sharding = _on_roots(sram, step.target, "int32"), step.target.token_sharding
     token = np.arange(roots.shape[1])
     if sharding:
         token = token + sharding.first_block(np.arange(len(roots))[:, None]) * sharding.block
     roots[:] = np.append(np.asarray(ids) + step.offset, -1)[np.minimum(token, len(ids))]
 
 
-def _read_tokens(encoded: Encoded, step: HostRead) -> list[int]:
-    records = _on_roots(encoded.code.sram, step.source, "fp32")[0].reshape(step.source.shape)
-    return [int(record[step.source.width // 2]) for record in records[: encoded.program.tokens]]
+def _read_tokens(sram: HostSram, step: HostRead) -> list[int]:
+    records = _on_roots(sram, step.source, "fp32")[0].reshape(step.source.shape)
+    return [int(record[step.source.width // 2]) for record in records]
 
 
-def _logits(encoded: Encoded) -> Floats:
-    parts = []
-    for step, lanes in sorted(encoded.logits, key=lambda reading: reading[0].start):
+def _logits(encoded: Encoded, done: _Pass) -> Floats:
+    parts = {}
+    for (step, _), lanes in zip(encoded.logits, done.logits, strict=True):
         by_token = lanes.reshape(len(lanes), *step.source.shape, LANES).transpose(1, 0, 3, 2)[: encoded.program.tokens]
-        parts.append(by_token.reshape(len(by_token), -1)[:, : step.stop - step.start])
-    return np.hstack(parts)
+        parts[step.start] = by_token.reshape(len(by_token), -1)[:, : step.stop - step.start]
+    return np.hstack([parts[start] for start in sorted(parts)])
 
 
-def _outcome(encoded: Encoded, tokens: list[int], logits: bool) -> Outcome:
-    for (_, route), (_, disagreed) in encoded.counts.items():
+def _outcome(encoded: Encoded, done: _Pass, tokens: list[int], logits: bool) -> Outcome:
+    trace = {}
+    for (key, route), (hits, disagreed) in zip(encoded.counts, done.counts, strict=True):
         if disagreed:
             raise ValueError(f"the cores of a stage hold different routes in {route.name}")
+        trace[key] = int(hits)
     return Outcome(
         tokens,
-        _logits(encoded) if logits and encoded.logits else None,
-        {key: int(hits) for (key, _), (hits, _) in encoded.counts.items()},
+        _logits(encoded, done) if logits and encoded.logits else None,
+        trace,
         encoded.program.hardware,
-        [(account, tally.copy()) for account, tally in encoded.tallies],
+        [(account, tally.copy()) for (account, _), tally in zip(encoded.tallies, done.tallies, strict=True)],
     )

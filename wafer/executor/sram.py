@@ -103,7 +103,8 @@ class HostSram:
         self._ends = [0] * len(self.regions)
         self._transient = self._allocate_transient(self._ends)
         self._renamed: Collection[Buffer] = ()
-        self._own: list[Bytes] = []
+        self.own: list[Bytes] = []
+        """Each stage's area for the buffers that are renamed."""
         self._homes = _homes(program)
         self.program = program
         self.admit(program)
@@ -128,7 +129,7 @@ class HostSram:
     def renaming(self, buffers: Collection[Buffer]) -> Self:
         """Give the same SRAM, but with its own copy of some transient buffers of the Program at hand."""
         other = copy.copy(self)
-        other._renamed, other._own = buffers, self._allocate_transient(_in_use(self.program, buffers))
+        other._renamed, other.own = buffers, self._allocate_transient(_in_use(self.program, buffers))
         return other
 
     def renaming_bytes(self, buffers: Collection[Buffer]) -> int:
@@ -139,7 +140,7 @@ class HostSram:
         stage, address, boundary = buffer.stage, self._address(buffer), self._layout.boundaries[buffer.stage]
         if address < boundary:
             return self._part(self._lasting[stage], buffer, address, LANES)
-        areas = self._own if buffer in self._renamed else self._transient
+        areas = self.own if buffer in self._renamed else self._transient
         return self._part(areas[stage], buffer, address - boundary, LANES)
 
     def packed_of(self, buffer: Buffer) -> Bytes | None:
