@@ -40,7 +40,7 @@ def save(page: Page, name: str) -> None:
     page.wait_for_selector(DRAWN)
     panel = page.locator(".explorer").bounding_box()
     assert panel
-    picture = Image.open(io.BytesIO(page.screenshot()))
+    picture = Image.open(io.BytesIO(page.screenshot(full_page=True)))
     picture.crop((0, 0, picture.width, round(panel["y"] + panel["height"]) + 9)).save(IMAGES / name, optimize=True)
 
 
