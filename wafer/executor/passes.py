@@ -6,6 +6,7 @@ the buffers that it carries from task to task, as if they were saved and restore
 """
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self, TypeAlias
@@ -74,8 +75,7 @@ class _Pass:
 
     def relocated(self, sram: HostSram, addresses: NDArray[np.bool_]) -> Self:
         """Copy this pass to memory of its own, which is much quicker than encoding. `addresses` marks such words."""
-        lists = ([np.zeros_like(a) for a in each] for each in (self.tallies, self.counts, self.logits, self.in_flight))
-        twin = type(self)(self.words.copy(), sram, np.zeros_like(self.facts), *lists)
+        twin = deepcopy(self, {id(self.sram): sram})
         moves = zip(self.arrays, twin.arrays, strict=True)
         start, size, target = np.array(
             sorted((old.ctypes.data, old.nbytes, new.ctypes.data) for old, new in moves if old.size)
