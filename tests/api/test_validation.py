@@ -69,7 +69,7 @@ def test_the_simulator_and_the_gpu_model_are_close(result):
 
 
 def test_the_manual_shows_todays_errors(result):
-    manual = (ROOT / "docs" / "validation.md").read_text(encoding="utf-8")
+    manual = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("timing.md", "validation.md"))
     for point in suite(result, "layers").points:
         assert f"{point.published:,.0f} ({point.error:+.1%})" in manual
     assert all(f"| `{name}` | {value:g} " in manual for name, value in result.constants.items())

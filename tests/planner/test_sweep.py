@@ -165,7 +165,7 @@ def test_json_lines_hold_typed_values_and_a_version(tmp_path):
 
 def test_a_dask_cluster_gives_the_same_rows():
     distributed = pytest.importorskip("distributed")
-    grid = {"model": "toy", "vary": ["hw=teach,h100", "batch=1,2"], "context": 32}
+    grid = {"model": "toy", "vary": ["hw=teach,h100", "batch=1,2"], "context": 32, "wafers": 1}
     cluster = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(**cluster) as local:
         assert sweep(**grid, scheduler=local.scheduler_address).rows == sweep(**grid, jobs=1).rows
@@ -176,9 +176,8 @@ def test_a_dask_cluster_gives_the_same_rows():
         with pytest.raises(WaferscaleError, match="was lost"):
             sweep(
                 "toy",
-                hw="teach",
-                context=8,
-                vary={"batch": range(1, 99)},
+                hw="h100",
+                vary={"batch": range(1, 500)},
                 scheduler=local.scheduler_address,
                 on_progress=lose,
             )
@@ -214,11 +213,11 @@ def test_bad_grids_are_refused_before_any_work(changes, words):
 
 
 def test_a_key_of_a_hardware_file_is_an_axis():
-    grid = {"vary": ["hw=teach,h100", "reduce-cycles=0,600"], "context": 16, "jobs": 1}
+    grid = {"vary": ["hw=teach,h100", "reduce-cycles=0,600"], "context": 16, "objective": "latency", "jobs": 1}
     rows = sweep("toy", **grid).rows
     assert [row["hw_reduce_cycles"] for row in rows] == ["0", "600"] * 2
     assert rows[0]["tokens_per_s"] == pytest.approx(
-        plan("toy", hw="teach", context=16, hw_set="reduce_cycles=0").tokens_per_s, rel=1e-5
+        plan("toy", hw="teach", context=16, objective="latency", hw_set="reduce_cycles=0").tokens_per_s, rel=1e-5
     )
     assert rows[0]["tokens_per_s"] > rows[1]["tokens_per_s"] and rows[2]["tokens_per_s"] == rows[3]["tokens_per_s"]
     with pytest.raises(InputError, match="no hardware of this sweep"):

@@ -158,7 +158,7 @@ def test_a_comparison_has_units_clear_labels_and_every_set_up_that_it_cites(show
 def test_the_figures_agree_with_the_terminal(show, llama):
     report = show(llama)
     assert f"Throughput modelled {llama.timing.total_tokens_per_s:,.0f} tokens/s" in report.words(".tiles")
-    assert re.search(r"Traffic modelled ([\d.]+ GB)", report.words(".tiles"))[1] + " sent" in str(llama)
+    assert "cores send " + re.search(r"Traffic modelled ([\d.]+ GB)", report.words(".tiles"))[1] in str(llama)
     assert not re.search(r"\d [KMG]iB", report.text("header") + report.text(".tiles") + report.text(".explorer"))
 
 
