@@ -25,7 +25,7 @@ from waferscale.runtime.host import Host
 MODELS = {"GPT-2": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 GPT2, SMOLLM2 = MODELS.values()
 PROMPT, TOKENS, PREFILL, SEQUENCES = 8, 64, 512, 8
-LONG_PROMPT = 2000
+LONG_PROMPT = 1000
 NARROW_REGIONS = ("3x576", "9x192")
 WHOLE_WAFER = ("--layers-per-stage", "1", "--region", "251x280")
 
