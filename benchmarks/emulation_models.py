@@ -1,4 +1,4 @@
-"""Configs of 100 to 300 million parameters, one for each kind of operator that no small published model has."""
+"""Configs of 158 to 308 million parameters, one for each kind of operator that no small published model has."""
 
 _COMMON = {"vocab_size": 32_000, "max_position_embeddings": 1024, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
 CONFIGS = {
