@@ -33,10 +33,13 @@ class Choices:
         return [count for count in counts if least.users == 1 or deployment.platform.fits(least, count)]
 
     def limits(self, devices: int) -> Iterator[int | None]:
-        """List the limits to try: none, the most users that keep the speed on average, and a margin below that."""
+        """List the limits to try: none, the most users that keep the speed on average, a margin below that, and half.
+
+        Half leaves a wafer SRAM for prefill buffers, where a loose target would otherwise fill it with users.
+        """
         yield None
         if self.tokens_per_s and (most := self.designer.most_at_speed(devices, self.tokens_per_s)):
-            yield from sorted({most, max(1, int(_MARGIN * most))}, reverse=True)
+            yield from sorted({most, max(1, int(_MARGIN * most)), max(1, most // 2)}, reverse=True)
 
     def group(self, devices: int, replicas: int, limit: int | None = None) -> ReplicaSet:
         designer = self.designer

@@ -206,3 +206,8 @@ def test_prompts_that_do_not_fit_their_devices_get_their_own_remedy():
 def test_options_that_make_no_sense_are_refused(options, message, trace):
     with pytest.raises(InputError, match=message):
         plan("llama-3.2-1b", **{"hw": "h100"} | options | ({"requests": trace} if "requests" in options else {}))
+
+
+def test_a_loose_speed_target_does_not_buy_a_wafer_that_a_strict_one_does_without():
+    result = plan("llama-3.1-70b", hw="wse3", request_rate=10, max_ttft="1s", min_speed=50, num_requests=400)
+    assert result.target.met and result.total_devices == 5

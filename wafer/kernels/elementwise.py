@@ -104,7 +104,7 @@ def normalise(
             store(y, i, load(x, i))
 
 
-class Pair(NamedTuple):
+class QueriesAndKeys(NamedTuple):
     queries: int
     keys: int
 
@@ -116,9 +116,9 @@ def normalise_across_heads(
     width: int,
     squares: Local,
     gain: Local,
-    lengths: Pair,
-    counts: Pair,
-    terms: Pair,
+    lengths: QueriesAndKeys,
+    counts: QueriesAndKeys,
+    terms: QueriesAndKeys,
     eps: float,
     gain_offset: float,
 ) -> None:
