@@ -139,7 +139,7 @@ def _load_backend(path: Path, settings: dict[str, Any]) -> Any:
     description = read_json(path) | {"padding": None, "truncation": None}
     try:
         backend = tokenizers.Tokenizer.from_str(json.dumps(description | llama_spacing(description, settings)))
-        add_listed_tokens(backend, settings)
+        add_listed_tokens(backend, description, settings)
         return backend.compile() if hasattr(backend, "compile") else backend  # a separate step from version 1.0
     except Exception as error:  # the library raises bare Exception
         raise InputError(f"{path} is not a valid tokenizer: {_cause(error)}. Download it again.") from error

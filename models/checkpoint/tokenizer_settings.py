@@ -27,7 +27,7 @@ def llama_spacing(description: dict[str, Any], settings: dict[str, Any]) -> dict
     }
 
 
-def add_listed_tokens(backend: Any, settings: dict[str, Any]) -> None:
+def add_listed_tokens(backend: Any, description: dict[str, Any], settings: dict[str, Any]) -> None:
     """Make the tokens that only the settings list match as wholes. Their ids follow the order of adding."""
     from tokenizers import AddedToken
 
@@ -37,7 +37,7 @@ def add_listed_tokens(backend: Any, settings: dict[str, Any]) -> None:
         if isinstance(numbered, dict)
         else []
     )
-    known = {*map(_content, entries), *(token.content for token in backend.get_added_tokens_decoder().values())}
+    known = {_content(entry) for entry in (*entries, *description.get("added_tokens", ()))}
     entries += [entry for entry in _named_tokens(settings) if _content(entry) not in known]
     for entry in entries:
         if content := _content(entry):
