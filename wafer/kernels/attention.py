@@ -7,19 +7,9 @@ from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import Core, Kernel, Known, Small, ZeroOrOne, helper
 from waferscale.wafer.kernels.maths import cos, exp, log, sin
 from waferscale.wafer.kernels.matmul import Blocks, block_in_turn
-from waferscale.wafer.kernels.simd import (
-    Mask,
-    Vec,
-    at_least,
-    equal,
-    first_of,
-    lane_numbers,
-    lane_of,
-    second_of,
-    select,
-    splat,
-)
+from waferscale.wafer.kernels.simd import at_least, equal, first_of, lane_numbers, lane_of, second_of, select, splat
 from waferscale.wafer.kernels.tiles import Matrix, multiply, multiply_transposed
+from waferscale.wafer.kernels.vectors import Mask, Vec
 from waferscale.wafer.kernels.views import (
     Local,
     View,

@@ -22,7 +22,8 @@ from numba.core.typing.templates import signature
 
 from waferscale.wafer.jit_cache import with_disk_cache
 from waferscale.wafer.kernels import LANES
-from waferscale.wafer.kernels.simd import F32, I32, I64, F, builder, register
+from waferscale.wafer.kernels.primitives import F, register
+from waferscale.wafer.kernels.vectors import F32, I32, I64, builder
 from waferscale.wafer.kernels.views import DTYPES, Local, Slab, view_type, word
 
 Unit = NewType("Unit", int)

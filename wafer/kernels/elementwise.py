@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from waferscale.wafer.kernels.compiler import Kernel, Known, helper
 from waferscale.wafer.kernels.maths import normal_cdf, sqrt, tanh, times_sigmoid
-from waferscale.wafer.kernels.simd import Vec, at_least, at_most, fma, splat
+from waferscale.wafer.kernels.simd import at_least, at_most, fma, splat
+from waferscale.wafer.kernels.vectors import Vec
 from waferscale.wafer.kernels.views import Local, at, load, prefetch_at, present, store
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_swiglu")

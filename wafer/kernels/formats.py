@@ -11,22 +11,8 @@ from llvmlite import ir
 from waferscale.wafer.ir.memory import BITS
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.maths import ROUNDER
-from waferscale.wafer.kernels.simd import (
-    F32,
-    I32,
-    Bits,
-    Vec,
-    at_least,
-    at_most,
-    broadcast,
-    builder,
-    call,
-    codegen,
-    equal,
-    has_feature,
-    select,
-    vector,
-)
+from waferscale.wafer.kernels.simd import at_least, at_most, equal, select
+from waferscale.wafer.kernels.vectors import F32, I32, Bits, Vec, broadcast, builder, call, codegen, has_feature, vector
 
 LARGEST = {"int8": 127.0, "int4": 7.0, "fp8": 448.0, "mxfp4": 6.0}
 """Quantised types saturate here."""

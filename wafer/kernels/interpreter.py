@@ -18,8 +18,9 @@ from waferscale.wafer.ir.memory import Ints
 from waferscale.wafer.jit_cache import with_disk_cache
 from waferscale.wafer.kernels import CACHE_LINE_BYTES
 from waferscale.wafer.kernels.compiler import helper, versioned
-from waferscale.wafer.kernels.simd import I64, builder, call, has_feature, primitive
+from waferscale.wafer.kernels.primitives import primitive
 from waferscale.wafer.kernels.throttle import ThreadThrottle
+from waferscale.wafer.kernels.vectors import I64, builder, call, has_feature
 from waferscale.wafer.kernels.views import set_word, word
 
 HEADER = 12

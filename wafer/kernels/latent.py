@@ -7,8 +7,9 @@ from waferscale.wafer.kernels.attention import Tokens
 from waferscale.wafer.kernels.compiler import Core, Kernel, Known, helper
 from waferscale.wafer.kernels.maths import exp
 from waferscale.wafer.kernels.runs import run_of
-from waferscale.wafer.kernels.simd import Vec, at_least, equal, fma, select, splat
+from waferscale.wafer.kernels.simd import at_least, equal, fma, select, splat
 from waferscale.wafer.kernels.tiles import Matrix, multiply, multiply_transposed
+from waferscale.wafer.kernels.vectors import Vec
 from waferscale.wafer.kernels.views import Local, View, absent, at, load, present, store, word
 
 MERGE_PARTS = ("offer", "weigh", "divide")

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import helper
-from waferscale.wafer.kernels.simd import Mask, Vec, every_lane, lanes_in, select
+from waferscale.wafer.kernels.simd import every_lane, lanes_in, select
+from waferscale.wafer.kernels.vectors import Mask, Vec
 from waferscale.wafer.kernels.views import View, fills_row, load, load_pair, set_word, store, store_where, word
 
 LANE_BITS = LANES.bit_length() - 1

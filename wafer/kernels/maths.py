@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.polynomial.polynomial import polyfit
 
-from waferscale.wafer.kernels.simd import F32, F64, Vec, at_most, builder, fma, primitive, select, vector
+from waferscale.wafer.kernels.primitives import primitive
+from waferscale.wafer.kernels.simd import at_most, fma, select
+from waferscale.wafer.kernels.vectors import F32, F64, Vec, builder, vector
 
 ROUNDER = 1.5 * 2**23
 """Adding it rounds a small fp32 number to a whole one, which is then in the low bits of the sum."""

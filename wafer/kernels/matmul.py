@@ -5,8 +5,9 @@ from typing import NamedTuple
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import Core, Kernel, ZeroOrOne, helper
 from waferscale.wafer.kernels.selection import Choice, held_expert
-from waferscale.wafer.kernels.simd import Vec, any_lane, equal, lane_numbers, lane_of, select, splat
+from waferscale.wafer.kernels.simd import any_lane, equal, lane_numbers, lane_of, select, splat
 from waferscale.wafer.kernels.tiles import Matrix, multiply
+from waferscale.wafer.kernels.vectors import Vec
 from waferscale.wafer.kernels.views import Local, View, at, load, present, store, word
 
 

@@ -17,7 +17,8 @@ from waferscale.wafer.kernels.lines import (
     table_of,
 )
 from waferscale.wafer.kernels.selection import log_add_exp, offer
-from waferscale.wafer.kernels.simd import Mask, lane_numbers, lanes_in, select
+from waferscale.wafer.kernels.simd import lane_numbers, lanes_in, select
+from waferscale.wafer.kernels.vectors import Mask
 from waferscale.wafer.kernels.views import (
     Slab,
     View,

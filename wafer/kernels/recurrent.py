@@ -9,7 +9,8 @@ from waferscale.wafer.kernels.attention import Tokens
 from waferscale.wafer.kernels.compiler import Core, Kernel, Known, helper
 from waferscale.wafer.kernels.maths import exp, log, sqrt, times_sigmoid
 from waferscale.wafer.kernels.runs import Slices, floor, run_of
-from waferscale.wafer.kernels.simd import Vec, at_least, equal, fma, select, splat
+from waferscale.wafer.kernels.simd import at_least, equal, fma, select, splat
+from waferscale.wafer.kernels.vectors import Vec
 from waferscale.wafer.kernels.views import Local, View, at, load, store, word
 
 _UNIT_EPS = 1e-6

@@ -5,7 +5,8 @@ import math
 from waferscale.wafer.kernels.compiler import Core, Kernel, helper
 from waferscale.wafer.kernels.maths import exp, times_sigmoid
 from waferscale.wafer.kernels.selection import offer
-from waferscale.wafer.kernels.simd import Mask, Vec, at_least, equal, lane_numbers, select, splat
+from waferscale.wafer.kernels.simd import at_least, equal, lane_numbers, select, splat
+from waferscale.wafer.kernels.vectors import Mask, Vec
 from waferscale.wafer.kernels.views import Local, View, at, load, present, store
 
 

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from waferscale.wafer.kernels.compiler import Core, Kernel, helper
 from waferscale.wafer.kernels.maths import sqrt
-from waferscale.wafer.kernels.simd import Mask, Vec, equal, fma, lane_numbers, primitive, select, splat
+from waferscale.wafer.kernels.primitives import primitive
+from waferscale.wafer.kernels.simd import equal, fma, lane_numbers, select, splat
+from waferscale.wafer.kernels.vectors import Mask, Vec
 from waferscale.wafer.kernels.views import Local, at, load, store
 
 

@@ -7,8 +7,6 @@ from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import Core, Kernel, helper
 from waferscale.wafer.kernels.maths import exp, log
 from waferscale.wafer.kernels.simd import (
-    Mask,
-    Vec,
     any_lane,
     at_least,
     equal,
@@ -19,6 +17,7 @@ from waferscale.wafer.kernels.simd import (
     select,
     splat,
 )
+from waferscale.wafer.kernels.vectors import Mask, Vec
 from waferscale.wafer.kernels.views import Local, Slab, View, at, get, group_of, load, load_pair, set_word, store
 
 

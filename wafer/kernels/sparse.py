@@ -10,21 +10,10 @@ from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.attention import Tokens
 from waferscale.wafer.kernels.compiler import Core, Kernel, helper
 from waferscale.wafer.kernels.latent import Stripes, entries_of
+from waferscale.wafer.kernels.primitives import primitive
 from waferscale.wafer.kernels.runs import run_of
-from waferscale.wafer.kernels.simd import (
-    I32,
-    I64,
-    any_lane,
-    at_least,
-    builder,
-    equal,
-    fma,
-    lane_numbers,
-    lane_of,
-    primitive,
-    select,
-    splat,
-)
+from waferscale.wafer.kernels.simd import any_lane, at_least, equal, fma, lane_numbers, lane_of, select, splat
+from waferscale.wafer.kernels.vectors import I32, I64, builder
 from waferscale.wafer.kernels.views import Local, View, at, get, load, put, store, word
 
 

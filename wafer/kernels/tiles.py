@@ -15,20 +15,9 @@ from numba.core import cgutils
 
 from waferscale.wafer.kernels import CACHE_LINE_BYTES, LANES
 from waferscale.wafer.kernels.compiler import Small, ZeroOrOne
-from waferscale.wafer.kernels.simd import (
-    I1,
-    I64,
-    Vec,
-    builder,
-    first_of,
-    fma,
-    has_feature,
-    in_pairs,
-    pair_of,
-    primitive,
-    second_of,
-    shuffle,
-)
+from waferscale.wafer.kernels.primitives import primitive
+from waferscale.wafer.kernels.simd import first_of, fma, pair_of, second_of
+from waferscale.wafer.kernels.vectors import I1, I64, Vec, builder, has_feature, in_pairs, shuffle
 from waferscale.wafer.kernels.views import ABSENT, View, absent, at, load, load_pair, prefetch, prefetch_below, store
 
 _AHEAD_BYTES = 4096

@@ -14,7 +14,9 @@ from numba.extending import models, register_model
 from waferscale.wafer.ir.memory import BITS
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.formats import narrow, raw_type, widen
-from waferscale.wafer.kernels.simd import (
+from waferscale.wafer.kernels.primitives import primitive
+from waferscale.wafer.kernels.simd import first_of, pair_of, second_of, select
+from waferscale.wafer.kernels.vectors import (
     I1,
     I8,
     I32,
@@ -26,13 +28,8 @@ from waferscale.wafer.kernels.simd import (
     broadcast,
     builder,
     call,
-    first_of,
     in_pairs,
-    pair_of,
     paired,
-    primitive,
-    second_of,
-    select,
     shuffle,
     vector,
 )
