@@ -58,7 +58,7 @@ def group() -> None:
 def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    gc.set_threshold(100_000)  # Lowering makes millions of small objects, and hardly any cycles.
+    gc.set_threshold(500_000)  # Lowering makes millions of small objects, and hardly any cycles.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

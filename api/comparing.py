@@ -10,8 +10,9 @@ from waferscale.api.setup import ModelArgument
 from waferscale.common.errors import Interrupted
 from waferscale.common.progress import Progress, quietly
 from waferscale.common.units import parse_number
-from waferscale.planner.deployment import GPU, WAFER, routing_notes
+from waferscale.planner.deployment import GPU, WAFER
 from waferscale.planner.frontier import BreakEven, Curve, break_even, pareto_curve
+from waferscale.planner.platform import routing_notes
 from waferscale.planner.survey import INTERRUPTED
 
 _DEFAULT_HARDWARE = {WAFER: "wse3", GPU: "h100"}

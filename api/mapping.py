@@ -27,9 +27,9 @@ from waferscale.mapper.problem import Mapping
 from waferscale.mapper.saved import contradictions
 from waferscale.mapper.schedule import Phase, decode_phase, prefill_phase
 from waferscale.models.graph import Graph
-from waferscale.planner.deployment import routing_notes
 from waferscale.planner.evidence import beyond_reported
 from waferscale.planner.on_wafers import more_wafers_note
+from waferscale.planner.platform import routing_notes
 from waferscale.wafer.hardware.spec import Hardware
 
 Core = str | tuple[int, int] | tuple[int, int, int]

@@ -6,9 +6,9 @@ from typing import Any
 from waferscale.api.deployments import command_words, map_options
 from waferscale.api.options import arguments, file_name
 from waferscale.api.records import Viewable
-from waferscale.planner.deployment import Deployment, Point, Speculation, Target, point, routing_notes, total_and_bill
+from waferscale.planner.deployment import Deployment, Point, Speculation, Target, point, total_and_bill
 from waferscale.planner.explain import Formula
-from waferscale.planner.platform import Capacity, ReplicaMemory
+from waferscale.planner.platform import Capacity, ReplicaMemory, routing_notes
 from waferscale.planner.pricing import Assumption
 from waferscale.planner.search import Replicas
 

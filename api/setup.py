@@ -179,12 +179,14 @@ def with_schedule(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _hardware(chosen: Options, saved: SavedMapping | None) -> tuple[Hardware, Repair | None]:
-    from waferscale.planner.gpu import is_gpu
     from waferscale.wafer.hardware.defects import repair
     from waferscale.wafer.hardware.file import WAFER_FORMAT, load_hardware, override
 
-    if "hw" in chosen and is_gpu(chosen["hw"]):
-        raise InputError(f"--hw {excerpt(os.fspath(chosen['hw']))} is a GPU, with no mesh. Use `plan`.")
+    if "hw" in chosen:
+        from waferscale.planner.gpu import is_gpu
+
+        if is_gpu(chosen["hw"]):
+            raise InputError(f"--hw {excerpt(os.fspath(chosen['hw']))} is a GPU, with no mesh. Use `plan`.")
     overrides = {key: chosen.get(key) for key in ("mesh", "sram", "code_reserve", "clock")}
     base = saved.hardware if saved and "hw" not in chosen else load_hardware(chosen.value("hw"))
     hardware = override(WAFER_FORMAT.override(base, chosen.value("hw_set") or {}), **overrides)

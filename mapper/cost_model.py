@@ -124,5 +124,5 @@ def least_cycles(problem: MappingProblem, span: int) -> float:
     """Bound a token from below: each operator on its own best shape, with endless SRAM and free transfers."""
     shapes = Shapes(problem)
     decode, ops = PassCosts(problem, shapes, 1, span), problem.spec.ops
-    best = {op: float(decode.cycles(Shard.whole(0, op))[shapes.on_mesh].min()) for op in set(ops)}
+    best = {op: float(decode.cycles(Shard.whole(0, op))[shapes.on_mesh].min()) for op in problem.spec.distinct_ops}
     return link_latency_cycles(problem.hardware) + sum(best[op] for op in ops)  # It goes round through the host.

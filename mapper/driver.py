@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from itertools import product
 
 from waferscale.common.limits import MAX_WAFERS
@@ -38,9 +38,7 @@ class Mapper:
     def __init__(self, problem: MappingProblem, partitioners: Sequence[Partitioner] = PARTITIONERS) -> None:
         self.problem, self._partitioners = problem.partitioned, partitioners
         self._best: dict[int, Proposal] = {}
-        self._narrower = cache(
-            lambda objective, size: Mapper(replace(self.problem, objective=objective, microbatch=size), partitioners)
-        )
+        self._narrower: dict[tuple[str, int], Mapper] = {}
 
     def map(self, wafers: int | None) -> Mapping:
         """Give the best of the partitioners' proposals on at most these wafers, or on the fewest. Raises `NoFit`."""
@@ -153,7 +151,8 @@ class Mapper:
             return
         sizes = {problem.microbatch, max(problem.microbatch, best_batching(best.mapping).batching.microbatch)}
         for objective, size in product(("latency", "throughput"), sorted(sizes)):
-            if (other := self._narrower(objective, size)).fits(wafers):
+            narrower = Mapper(replace(problem, objective=objective, microbatch=size), self._partitioners)
+            if (other := self._narrower.setdefault((objective, size), narrower)).fits(wafers):
                 rival = other._propose(wafers)
                 mapping = Mapping(problem, rival.mapping.stages)
                 yield replace(rival, mapping=mapping, goal=best_batching(mapping).cycles)

@@ -6,9 +6,9 @@ from functools import cached_property
 from itertools import accumulate, chain
 
 from waferscale.common.errors import InputError
-from waferscale.models.graph import Graph, PartitionFunction, check_partition, operator_graph, reordered
+from waferscale.models.graph import Graph, PartitionFunction, check_partition, dataflow, operator_graph, reordered
 from waferscale.models.ops import Op
-from waferscale.models.sizes import kv_bytes, state_bytes, weight_bytes
+from waferscale.models.sizes import kv_bytes, sram_bytes, state_bytes, weight_bytes
 from waferscale.models.spec import ModelSpec
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.memory import BITS
@@ -95,19 +95,28 @@ class MappingProblem:
 
     @cached_property
     def graph(self) -> Graph:
-        kv_bytes, activation_bytes = BITS[self.kv_dtype] // 8, BITS[self.activation_dtype] // 8
-        return operator_graph(self.spec, self.context, self.batch, kv_bytes, activation_bytes)
+        return operator_graph(self.spec, self.context, self.batch, self._kv_bytes, self._activation_bytes)
+
+    @property
+    def _kv_bytes(self) -> int:
+        return BITS[self.kv_dtype] // 8
+
+    @property
+    def _activation_bytes(self) -> int:
+        return BITS[self.activation_dtype] // 8
 
     @cached_property
     def op_bytes(self) -> list[int]:
         """The SRAM that each operator needs for its weights and the whole batch's KV cache, before any padding."""
-        return [node["sram_bytes"] for node in self.graph.nodes.values()]
+        return [
+            sram_bytes(op, self.context, self.batch, self._kv_bytes, self._activation_bytes) for op in self.spec.ops
+        ]
 
     @property
     def cache_bytes(self) -> int:
         """The KV cache of the whole batch, with any recurrent state."""
-        kv = kv_bytes(self.spec, self.context, BITS[self.kv_dtype] // 8)
-        return self.batch * (kv + state_bytes(self.spec, BITS[self.activation_dtype] // 8))
+        kv = kv_bytes(self.spec, self.context, self._kv_bytes)
+        return self.batch * (kv + state_bytes(self.spec, self._activation_bytes))
 
     @cached_property
     def needed_bytes(self) -> int:
@@ -127,10 +136,9 @@ class MappingProblem:
     def live(self) -> list[dict[str, int]]:
         """The activations that cross a cut before each operator, with their bytes a token."""
         live: list[dict[str, int]] = [{} for _ in range(len(self.spec.ops) + 1)]
-        place = {name: index for index, name in enumerate(self.graph)}
-        for writer, reader, edge in self.graph.edges(data=True):
-            for index in range(place[writer] + 1, place[reader] + 1):
-                live[index][edge["activation"]] = edge["bytes"]
+        for edge in dataflow(self.spec, self._activation_bytes):
+            for index in range(edge.writer + 1, edge.reader + 1):
+                live[index][edge.activation] = edge.bytes
         return live
 
     @cached_property

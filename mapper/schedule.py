@@ -17,7 +17,7 @@ from waferscale.mapper.stage_model import Cycles, model_of
 from waferscale.wafer.analysis.timing import PassTime, time_pass
 from waferscale.wafer.analysis.traffic import Passes
 from waferscale.wafer.ir.cost import link_latency_cycles
-from waferscale.wafer.ir.memory import Ints, cdiv
+from waferscale.wafer.ir.memory import Ints, cdiv, union
 
 _MOST_SPANS, _SPAN_TOKENS, _CHEAP_SHARDS = 4, 512, 500
 _NEAR = 1.02
@@ -77,7 +77,7 @@ def decode_phase(mapping: Mapping, span: int, sequences: int, microbatch: int | 
 
 def largest_microbatch(mapping: Mapping, span: int, sequences: int) -> int:
     promised = min(mapping.problem.microbatch, sequences)
-    return max(model_of(mapping).largest(np.union1d(_even_sizes(sequences), [promised]), span), promised)
+    return max(model_of(mapping).largest(union(_even_sizes(sequences), [promised]), span), promised)
 
 
 def best_microbatch(mapping: Mapping, span: int, sequences: int) -> int:
@@ -93,7 +93,7 @@ def microbatch_choices(mapping: Mapping, span: int, sequences: int, longest_span
     model, sizes = model_of(mapping), _even_sizes(sequences)
     sizes = sizes[sizes <= (largest_microbatch(mapping, longest_span, sequences) if sequences > 1 else 1)]
     whole, rest = np.divmod(sequences, sizes)
-    priced = np.union1d(sizes, rest[rest > 0])
+    priced = union(sizes, rest[rest > 0])
     cycles = model.estimate(priced, span)
     full, last = cycles[priced.searchsorted(sizes)], cycles[priced.searchsorted(rest)] * (rest > 0)[:, None]
     flight = model.flight_cycles + link_latency_cycles(mapping.problem.hardware)
@@ -136,7 +136,7 @@ def chunk_choices(mapping: Mapping, tokens: int, cached: int, span: int) -> list
     problem, model, choices = mapping.problem, model_of(mapping), []
     # Sharded tokens are padded to a multiple of a stage's longer side.
     blocks = np.outer(list({max(stage.region.rows, stage.region.columns) for stage in mapping.stages}), (1, 2, 3))
-    sizes = np.union1d(_even_sizes(tokens), cdiv(tokens, cdiv(tokens, blocks)))
+    sizes = union(_even_sizes(tokens), cdiv(tokens, cdiv(tokens, blocks)))
     sizes = sizes[sizes <= max(model.longest_chunk(cached + tokens), 1)]
     for product in dict.fromkeys((problem.product or "meshgemm", "meshgemm", "broadcast")):
         if product != "broadcast" and not problem.can_shard_tokens:
@@ -168,4 +168,4 @@ def _split(tokens: int, size: int) -> list[tuple[int, int]]:
 def _even_sizes(tokens: int) -> Ints:
     """List the sizes that divide these tokens into passes most evenly, leaving out some that are close together."""
     largest = np.rint(_SIZE_RATIO ** np.arange(np.log(tokens) / np.log(_SIZE_RATIO) + 1)).astype(np.int64)
-    return np.unique(cdiv(tokens, cdiv(tokens, np.append(largest, tokens))))
+    return union(cdiv(tokens, cdiv(tokens, np.append(largest, tokens))))

@@ -1,6 +1,6 @@
 """The shapes that a stage may have, as a grid of row counts by column counts."""
 
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from waferscale.mapper.lowering.rules import RULES
 from waferscale.mapper.partition.strips import equal_strips
 from waferscale.mapper.problem import MappingProblem
-from waferscale.wafer.ir.memory import Ints, fewest_cores
+from waferscale.wafer.ir.memory import Ints, fewest_cores, union
 
 Grid: TypeAlias = NDArray[Any]
 """An array whose last two axes are the rows and the columns of the candidate shapes."""
@@ -28,15 +28,15 @@ class Shapes:
         self._short, self._long = sorted((hardware.width, hardware.height))
         if coarse and self._long > _EVERY_SIDE:
             rows, columns = (
-                np.union1d(self._series(_COARSE_EVERY_SIDE, ratio), [self._short, *(problem.region or ())])
+                union(self._series(_COARSE_EVERY_SIDE, ratio), [self._short, *(problem.region or ())])
                 for ratio in _COARSE_RATIOS
             )
         else:
             common = [*(strips.width for strips in equal_strips(problem)), *(problem.region or ())]
-            columns = np.union1d(self._series(_EVERY_SIDE, _SIDE_RATIO), common)
-            sparse = np.union1d(columns[columns <= _EVERY_SIDE], [*columns[::2], *common])
-            rows = np.union1d(fewest_cores(problem.spec.hidden, columns), sparse)
-        columns = reduce(np.union1d, (RULES[type(op)].columns(op, columns) for op in set(problem.spec.ops)), columns)
+            columns = union(self._series(_EVERY_SIDE, _SIDE_RATIO), common)
+            sparse = union(columns[columns <= _EVERY_SIDE], [*columns[::2], *common])
+            rows = union(fewest_cores(problem.spec.hidden, columns), sparse)
+        columns = union(columns, *(RULES[type(op)].columns(op, columns) for op in problem.spec.distinct_ops))
         self.rows: Ints = rows[rows <= self._long]
         self.columns: Ints = columns[columns <= self._long]
         self.shape = len(self.rows), len(self.columns)
@@ -54,4 +54,4 @@ class Shapes:
     def _series(self, every: int, ratio: float) -> Ints:
         steps = int(np.log(max(self._long / every, 1)) / np.log(ratio)) + 1
         spaced = np.geomspace(every, max(self._long, every), steps + 1)
-        return np.union1d(np.arange(1, every + 1), np.rint(spaced).astype(np.int64))
+        return union(np.arange(1, every + 1), np.rint(spaced).astype(np.int64))

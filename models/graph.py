@@ -1,21 +1,45 @@
-"""The operator graph: a networkx DAG whose edges are the activations that operators pass on."""
+"""The operator graph: a networkx DAG whose edges are the activations that operators pass on.
+
+networkx takes as long to import as a small model takes to map, so it is loaded only when a graph is asked for.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import TypeAlias
-
-import networkx as nx
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from waferscale.common.errors import InputError
 from waferscale.common.format import excerpt
+from waferscale.models.sizes import sram_bytes
 from waferscale.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 Graph: TypeAlias = "nx.DiGraph[str]"
 PartitionFunction: TypeAlias = Callable[[Graph], Iterable[Iterable[str]]]
 """A user's partitioner takes the operator graph and gives the stages in order, each as its nodes."""
+
+
+class Edge(NamedTuple):
+    """An activation of so many `bytes` a token goes from its last writer to a reader. Both are places in `ops`."""
+
+    writer: int
+    reader: int
+    activation: str
+    bytes: int
+
+
+def dataflow(spec: ModelSpec, activation_bytes: int) -> Iterator[Edge]:
+    """Yield every read of an activation, in the order of the readers."""
+    writers: dict[str, int] = {}
+    for reader, op in enumerate(spec.ops):
+        for each in map(spec.activations.__getitem__, op.inputs()):
+            size = each.width * (4 if each.record or each.exact else activation_bytes)
+            yield Edge(writers[each.name], reader, each.name, size)
+        writers[op.writes] = reader
 
 
 def operator_graph(spec: ModelSpec, context: int, batch: int, kv_bytes: int, activation_bytes: int) -> Graph:
@@ -24,24 +48,26 @@ def operator_graph(spec: ModelSpec, context: int, batch: int, kv_bytes: int, act
     A node has `kind`, `layer`, `sram_bytes` (its weights, and the batch's KV cache and state) and `macs` (for one token
     with the cache full). An edge runs from the last writer of an `activation` to a reader, and has its `bytes` a token.
     """
+    import networkx as nx
+
     graph: Graph = nx.DiGraph()
-    writers: dict[str, str] = {}
     for op in spec.ops:
-        held = batch * (op.kv_bytes(context, kv_bytes) + op.state_bytes(activation_bytes))
+        held = sram_bytes(op, context, batch, kv_bytes, activation_bytes)
         macs = op.matmul_macs() + op.attention_macs() * op.attended(context) + 2 * op.state_elements()
-        graph.add_node(op.name, kind=op.kind, layer=op.layer, sram_bytes=op.weight_bytes + held, macs=macs)
-        for each in map(spec.activations.__getitem__, op.inputs()):
-            size = each.width * (4 if each.record or each.exact else activation_bytes)
-            earlier = list(graph[writers[each.name]]) if each.name == op.writes else []
-            # An update in place takes the activation over from those who read it first, as in a parallel block.
-            for source in (writers[each.name], *(node for node in earlier if not nx.has_path(graph, node, op.name))):
-                graph.add_edge(source, op.name, activation=each.name, bytes=size)
-        writers[op.writes] = op.name
+        graph.add_node(op.name, kind=op.kind, layer=op.layer, sram_bytes=held, macs=macs)
+    for edge in dataflow(spec, activation_bytes):
+        writer, op = spec.ops[edge.writer].name, spec.ops[edge.reader]
+        earlier = list(graph[writer]) if edge.activation == op.writes else []
+        # An update in place takes the activation over from those who read it first, as in a parallel block.
+        for source in (writer, *(node for node in earlier if not nx.has_path(graph, node, op.name))):
+            graph.add_edge(source, op.name, activation=edge.activation, bytes=edge.bytes)
     return graph
 
 
 def check_partition(graph: Graph, stages: object) -> list[list[str]]:
     """Refuse stages that are no acyclic partition of the graph, and give each stage's nodes in an order that runs."""
+    import networkx as nx
+
     if not isinstance(stages, Iterable) or isinstance(stages, str):
         raise InputError(f"A partition must be a list of stages, each a list of nodes, not {excerpt(stages)}.")
     parts = []

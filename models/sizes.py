@@ -39,5 +39,10 @@ def state_bytes(spec: ModelSpec, element_bytes: int) -> int:
     return sum(op.state_bytes(element_bytes) for op in spec.ops)
 
 
+def sram_bytes(op: Op, context: int, batch: int, kv_bytes: int, activation_bytes: int) -> int:
+    """Count one operator's weights, with the KV cache and the state of a batch, given the bytes of their elements."""
+    return op.weight_bytes + batch * (op.kv_bytes(context, kv_bytes) + op.state_bytes(activation_bytes))
+
+
 def _owners(spec: ModelSpec) -> list[Op]:
     return [op for op in spec.ops if op.owner == op.name]

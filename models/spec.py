@@ -39,7 +39,12 @@ class ModelSpec:
     @cached_property
     def matrix_formats(self) -> tuple[WeightFormat, ...]:
         """Every type in which some matrix is stored, in the order of first use."""
-        return tuple(dict.fromkeys(op.format_of(each.role) for op in self.ops for each in op.matrices()))
+        return tuple(dict.fromkeys(op.format_of(each.role) for op in self.distinct_ops for each in op.matrices()))
+
+    @cached_property
+    def distinct_ops(self) -> tuple[Op, ...]:
+        """The first operator of each set that cost the same."""
+        return tuple(dict.fromkeys(self.ops))
 
     @cached_property
     def activations(self) -> dict[str, Activation]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from waferscale.common.progress import Progress
-from waferscale.models.ops import Experts
 from waferscale.models.spec import ModelSpec
 from waferscale.planner.cost import Bill, Pricing, bill, request_cost
 from waferscale.planner.explain import Formula, formula
@@ -108,13 +107,6 @@ class Target:
     """These are the best of each kind of hardware, with the chosen one first."""
     searched: tuple[str, ...] = field(default=(), kw_only=True)
     """These say which deployments were looked at, for each kind of hardware."""
-
-
-def routing_notes(spec: ModelSpec) -> list[str]:
-    """State what a modelled figure assumes of an MoE model's routers."""
-    if not any(isinstance(op, Experts) for op in spec.ops):
-        return []
-    return ["On wafers, MoE routing is assumed to be balanced: every expert is equally likely."]
 
 
 def point(deployment: Deployment, replicas: Replicas, users: int | None = None) -> Point:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from waferscale.common.errors import WaferscaleError
+from waferscale.models.spec import ModelSpec
 from waferscale.planner.explain import Formula
 from waferscale.planner.speed import Speed
 
@@ -123,3 +124,10 @@ class Platform(Protocol):
 
     def sizes(self, fewest: int) -> Sequence[int]:
         """List the counts of devices that are worth trying for one replica, from the fewest that hold one user."""
+
+
+def routing_notes(spec: ModelSpec) -> list[str]:
+    """State what a modelled figure assumes of an MoE model's routers."""
+    if not any(op.routing() for op in spec.ops):
+        return []
+    return ["On wafers, MoE routing is assumed to be balanced: every expert is equally likely."]

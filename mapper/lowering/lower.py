@@ -36,6 +36,7 @@ def _lower(mapping: Mapping, work: Pass, ops: int) -> Program:
     at = Context(problem.hardware, work.tokens, [placed.region for placed in mapping.stages])
     steps: list[Step] = []
     scratch: list[dict[Buffer, int]] = []
+    offsets: dict[object, tuple[dict[Buffer, int], list[Buffer]]] = {}
     for b, placed in zip(builders, mapping.stages, strict=True):
         if b.stage and placed.shards[0].index < ops:
             steps += transfers(builders[b.stage - 1], b, mapping.stages[b.stage - 1], placed, at)
@@ -44,7 +45,10 @@ def _lower(mapping: Mapping, work: Pass, ops: int) -> Program:
             if shard.index < ops:
                 build(b, shard)
                 steps += b.steps
-                scratch[-1] |= reusing(b.scratch, b.steps)
+                if (key := (shard.kind, b.rows, b.columns)) not in offsets:
+                    offsets[key] = reusing(b.scratch, b.steps), b.scratch
+                found, buffers = offsets[key]
+                scratch[-1].update(zip(b.scratch, map(found.__getitem__, buffers), strict=True))
             else:  # Its weights stay where they are, though it does not run.
                 activations = dict(b.activations)
                 build(b, shard)

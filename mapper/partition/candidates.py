@@ -13,7 +13,7 @@ from waferscale.mapper.partition.relaxation import Forecast
 from waferscale.mapper.partition.runs import Runs
 from waferscale.mapper.partition.strips import NEVER, Layout, Slot, Strip, equal_strips, sides
 from waferscale.mapper.shapes import Grid
-from waferscale.wafer.ir.memory import Ints
+from waferscale.wafer.ir.memory import Ints, union
 
 Floats: TypeAlias = NDArray[np.floating]
 
@@ -52,7 +52,7 @@ class CandidateStages:
         self.runs, self.passes, self.terms, self.slowest, self.forecast = runs, passes, terms, slowest, forecast
         self.problem, self.clusters, self.shapes = runs.problem, runs.clusters, passes[0].shapes
         self.strips = equal_strips(self.problem)
-        self.sizes: Ints = np.union1d(self.shapes.rows, self.shapes.columns)
+        self.sizes: Ints = union(self.shapes.rows, self.shapes.columns)
         self.shortest = np.full((len(runs.all), 2, len(self.sizes)), NEVER)
         self._fits: list[tuple[list[int], Grid]] = []
         self._grids: dict[int, tuple[Grid, Grid]] = {}

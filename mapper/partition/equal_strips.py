@@ -114,7 +114,8 @@ class _EqualStripSearch:
 
     def least_bottleneck(self) -> float:
         """Bisect for the least load of the slowest stage at which the model still fits."""
-        levels, sizes = np.unique(self._loads[self._loads < np.inf]), np.append(self._candidates.sizes, NEVER)
+        levels, sizes = np.sort(self._loads[self._loads < np.inf]), np.append(self._candidates.sizes, NEVER)
+        levels = levels[np.append(True, levels[1:] > levels[:-1])]
         least = np.minimum.accumulate(self._loads, axis=2)
         low, high = -1, len(levels) - 1
         while high - low > 1 and (low < 0 or levels[high] > 1.002 * levels[low]):

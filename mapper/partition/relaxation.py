@@ -7,7 +7,6 @@ a stage's load at once. One solution therefore answers for every count of wafers
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -120,7 +119,8 @@ class Relaxation:
         }
         self._promised = promised_passes(problem, self._shapes)
         self._routed = any(op.weights_read(1) < 1 for op in problem.spec.ops)
-        self._ladder, self._solved = cache(self._price), cache(self._solve)
+        self._ladders: dict[str | None, tuple[Grid, Grid]] = {}
+        self._solved: dict[tuple[int, str, int], _Solution | None] = {}
 
     def forecasts(self, cores: float) -> list[Forecast]:
         """Search the batchings by coordinate descent, and list those that were tried and fit, the best first."""
@@ -157,7 +157,9 @@ class Relaxation:
         )
 
     def _forecast(self, size: int, product: str, chunk: int, cores: float) -> Forecast | None:
-        if not (solved := self._solved(size, product, chunk)) or solved.area[-1] > cores:
+        if (key := (size, product, chunk)) not in self._solved:
+            self._solved[key] = self._solve(*key)
+        if not (solved := self._solved[key]) or solved.area[-1] > cores:
             return None
         aim, loads, first = solved.aim, solved.loads, int((solved.area > cores).sum())
         bounds = solved.values - solved.multipliers[:, None] * cores
@@ -167,6 +169,11 @@ class Relaxation:
         load, ratio = float(loads[at]), float(ratios[at])
         prompt = aim.prompt_cycles(costs[at], load, ratio)
         return Forecast(aim, float(cycles[at]), np.inf if at == len(loads) - 1 else load, ratio, prompt)
+
+    def _ladder(self, product: str | None) -> tuple[Grid, Grid]:
+        if product not in self._ladders:
+            self._ladders[product] = self._price(product)
+        return self._ladders[product]
 
     def _price(self, product: str | None) -> tuple[Grid, Grid]:
         """Give [size, rows, columns, kind]: whether each size of decode pass, or of chunk, fits, and its cycles."""

@@ -3,8 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-import numpy as np
-
 from waferscale.wafer.ir.cost import Cost
 from waferscale.wafer.ir.program import Program, Trace
 
@@ -36,5 +34,5 @@ def time_pass(program: Program, trace: Trace | None = None) -> PassTime:
         stages[step.stage] += float(cost.busy_cycles)
         by_operator[step.origin.operator] += taken
         layers += taken * (step.origin.layer is not None)
-    by_cause = dict(zip(Cost._fields, map(float, np.sum(costs or [Cost()], axis=0)), strict=True))
+    by_cause = {cause: float(sum(parts)) for cause, *parts in zip(Cost._fields, *costs, strict=True)}
     return PassTime(cycles, tuple(stages), layers, by_cause, dict(by_operator))

@@ -91,7 +91,7 @@ def analyse(passes: Sequence[Passes]) -> TrafficTotals:
 def link_bytes(passes: Sequence[Passes], wafer: int) -> NDArray[np.int64]:
     """[direction, y, x]: the bytes on the link that leaves each core of a wafer."""
     hardware = passes[0].program.hardware
-    loads = [each.draw(np.arange(each.lines)) for each in _loads(_gather(passes)[0][wafer], hardware)]
+    loads = [each.draw() for each in _loads(_gather(passes)[0][wafer], hardware)]
     return np.array([np.rint(each * hardware.wavelet_bytes) for each in (*loads[:2], loads[2].T, loads[3].T)], np.int64)
 
 
@@ -123,43 +123,52 @@ class _Loads:
 
     lines: int
     length: int
-    profiles: list[tuple[Ints, int, NDArray[np.float64]]]
+    profiles: list[tuple[range, int, NDArray[np.float64]]]
     """Each has the lines that carry it, the core where it starts, and a row for each of those lines or one for all."""
     runs: Ints
     """These are the line, the start, the stop and the wavelets of each straight run."""
 
-    def draw(self, lines: Ints) -> NDArray[np.float64]:
-        """Give [line, core] for some of the lines."""
-        place = np.full(self.lines, -1)
-        place[lines] = range(len(lines))
-        line, start, stop, wavelets = self.runs[:, place[self.runs[0]] >= 0]
-        ends = np.concatenate([place[line] * self.length + start, place[line] * self.length + stop])
-        changes = np.bincount(ends, np.concatenate([wavelets, -wavelets]), len(lines) * self.length + 1)
-        loads = np.cumsum(changes[:-1], dtype=np.float64).reshape(len(lines), self.length)
-        for carriers, first, profile in self.profiles:
-            if (drawn := place[carriers] >= 0).any():
-                loads[place[carriers[drawn]], first : first + profile.shape[1]] += (
-                    profile[drawn] if len(profile) > 1 else profile
-                )
-        return loads
+    def draw(self) -> NDArray[np.float64]:
+        """Give [line, core]."""
+        (band, table), (places, loads) = self._bands(), self._stretches()
+        return np.asarray(table[band] + np.repeat(loads, np.diff(places)).reshape(self.lines, self.length))
 
     def busiest(self) -> tuple[int, int, float]:
-        """Find the busiest link's line, core and wavelets. Lines are drawn only while their upper bounds allow more."""
-        bounds, regions = np.zeros(self.lines), dict[int, NDArray[np.float64]]()
-        for carriers, first, profile in self.profiles:
-            regions.setdefault(first, np.zeros(self.lines))[carriers] += profile.max(axis=1)
+        """Find the busiest link's line, core and wavelets, from each stretch's load and the profiles' peak along it."""
+        (band, table), (places, loads) = self._bands(), self._stretches()
+        line, first = np.divmod(places[:-1], self.length)
+        peaks = table.max(axis=1)
+        hopeful = np.flatnonzero(loads + peaks[band[line]] >= max(peaks.max(), loads.max()))
+        starts = band[line[hopeful]] * self.length + first[hopeful]
+        stops = starts + np.diff(places)[hopeful]
+        cells = np.append(table, 0)
+        totals = loads[hopeful] + np.maximum.reduceat(cells, np.column_stack([starts, stops]).ravel())[::2]
+        best = totals.argmax()
+        at = first[hopeful[best]] + cells[starts[best] : stops[best]].argmax()
+        return int(line[hopeful[best]]), int(at), float(totals[best])
+
+    def _bands(self) -> tuple[Ints, NDArray[np.float64]]:
+        """Neighbouring lines with the same profiles form a band. Give each line's band, and the loads [band, core]."""
+        edges = {0}
+        for lines, _, profile in self.profiles:
+            apart = len(profile) > 1 or lines.step > 1
+            edges.update((*lines, *(line + 1 for line in lines)) if apart else (lines.start, lines.stop))
+        band = np.searchsorted(sorted(edges), np.arange(self.lines), side="right") - 1
+        table = np.zeros((band[-1] + 1, self.length))
+        for lines, first, profile in self.profiles:
+            bands = band[lines] if lines.step > 1 else slice(band[lines[0]], band[lines[-1]] + 1)
+            table[bands, first : first + profile.shape[1]] += profile
+        return band, table
+
+    def _stretches(self) -> tuple[Ints, Ints]:
+        """Lay the lines end to end, and cut them wherever one or a run ends. Give the cuts, and the loads between."""
         line, start, stop, wavelets = self.runs
-        order = np.argsort(np.concatenate([line * self.length + stop, line * self.length + start]), kind="stable")
-        np.maximum.at(bounds, np.tile(line, 2)[order], np.cumsum(np.concatenate([-wavelets, wavelets])[order]) + 0.0)
-        bounds += np.max([np.zeros(self.lines), *regions.values()], axis=0)
-        best, waiting, count = (0, 0, 0.0), np.argsort(-bounds, kind="stable"), 4
-        while len(waiting := waiting[bounds[waiting] > best[2] * (1 + 1e-9)]):
-            loads = self.draw(waiting[:count])
-            row, at = np.unravel_index(loads.argmax(), loads.shape)
-            if loads[row, at] > best[2]:
-                best = int(waiting[row]), int(at), float(loads[row, at])
-            waiting, count = waiting[count:], 4 * count
-        return best
+        cuts = np.arange(self.lines + 1) * self.length
+        places = np.concatenate([line * self.length + start, line * self.length + stop, cuts])
+        order = places.argsort()
+        places, loads = places[order], np.concatenate([wavelets, -wavelets, 0 * cuts])[order].cumsum()
+        last = np.flatnonzero(places[1:] > places[:-1])
+        return np.append(places[last], cuts[-1]), loads[last]
 
 
 def _loads(demand: LinkDemand, hardware: Hardware) -> list[_Loads]:
@@ -167,15 +176,15 @@ def _loads(demand: LinkDemand, hardware: Hardware) -> list[_Loads]:
     runs = [(each.direction, each.line, each.start, each.stop, count * each.wavelets) for each, count in demand.legs]
     table = np.concatenate([np.zeros((5, 0), np.int64), *runs], axis=1)
     sides = [(hardware.height, hardware.width)] * 2 + [(hardware.width, hardware.height)] * 2
-    loads = [_Loads(*sides[direction], [], table[1:, table[0] == direction]) for direction in range(len(DIRECTIONS))]
+    loads = [_Loads(*sides[way], [], table[1:].compress(table[0] == way, axis=1)) for way in range(len(DIRECTIONS))]
     profiles: dict[tuple[Region, bool, range | None], NDArray[np.float64]] = {}
     for (region, pattern), size in demand.patterns.items():
         key = region, region.along_mesh_x(pattern.axis), pattern.only
         profiles[key] = profiles.get(key, 0) + pattern.crossings * size
     for (region, along_x, only), profile in profiles.items():
         line, lines, first = (region.y, region.height, region.x) if along_x else (region.x, region.width, region.y)
+        within = only or range(lines)
+        carriers = range(line + within.start, line + within.stop, within.step)
         for way in (0, 1):
-            loads[way + 2 * (not along_x)].profiles.append(
-                (line + np.array(only or np.arange(lines)), first, profile[way])
-            )
+            loads[way + 2 * (not along_x)].profiles.append((carriers, first, profile[way]))
     return loads

@@ -41,7 +41,7 @@ class Cost(NamedTuple):
         return Cost(*(mine + theirs * times for mine, theirs in zip(self, other, strict=True)))
 
     def repeated(self, times: Size) -> "Cost":
-        return self if isinstance(times, int) and times == 1 else Cost().plus(self, times)
+        return self if isinstance(times, int) and times == 1 else Cost(*[part * times for part in self])
 
 
 def message_cost(hops: Size, wavelets: Size, busiest: Size, overhead: float, hardware: Hardware) -> Cost:

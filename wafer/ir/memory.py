@@ -32,6 +32,11 @@ def fewest_cores(size: int, cores: Ints) -> Ints:
     return np.asarray(cdiv(size, cdiv(size, cores)))
 
 
+def union(*parts: Ints | Sequence[int]) -> Ints:
+    """Sort the distinct values of a few short lists. `np.union1d` is slower on those, and imports masked arrays."""
+    return np.array(sorted({value for part in parts for value in np.ravel(part).tolist()}), np.int64)
+
+
 def least(a: Size, b: Size) -> Size:
     """`min` that keeps plain numbers plain and also takes arrays."""
     return np.minimum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else min(a, b)
@@ -92,7 +97,7 @@ class Buffer:
 
     @property
     def bytes(self) -> Size:
-        return cdiv(self.elements * self.bits, 8 * ALIGN_BYTES) * ALIGN_BYTES
+        return prod(self.shape, start=-self.bits) // (8 * ALIGN_BYTES) * -ALIGN_BYTES  # This rounds up.
 
     @property
     def tokens(self) -> Size:

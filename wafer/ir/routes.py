@@ -14,7 +14,7 @@ from waferscale.wafer.ir.memory import Axis, Ints
 
 DIRECTIONS = ("+x", "-x", "+y", "-y")
 """A link is named by the core that it leaves and its direction on the mesh."""
-_MANY_RUNS = 4096
+_MANY_RUNS = 32768
 """From here on, a counting sort of the runs' ends is quicker than a comparison sort."""
 
 
@@ -53,9 +53,9 @@ class Legs:
         """The most wavelets on one link, by a sweep over the ends of the runs."""
         if len(self.line) < _MANY_RUNS:
             line = (self.direction << 40) + (self.line << 20)
-            places = np.concatenate([line + self.stop, line + self.start])
+            places = np.concatenate([line + 2 * self.stop, line + 2 * self.start + 1])  # Ends come before starts.
             changes = np.concatenate([-self.wavelets, self.wavelets])
-            return int(np.cumsum(changes[np.argsort(places, kind="stable")]).max(initial=0))
+            return int(changes[places.argsort()].cumsum().max(initial=0))
         length = int(self.stop.max()) + 1
         line = (self.line - self.line.min()) * len(DIRECTIONS) + self.direction
         numbers = np.cumsum(np.bincount(line) > 0)
@@ -83,11 +83,20 @@ class Sends(NamedTuple):
     routes: Sequence[Route] = ()
 
 
-def straight_runs(forwards: int, line: Ints, start: Ints, end: Ints, size: Ints) -> Ints:
-    """Give the fields of `Legs` for messages along X (`forwards` 0) or Y (2)."""
-    back = end < start
-    runs = np.array([forwards + back, line, np.minimum(start, end) + back, np.maximum(start, end) + back, size])
-    return runs.compress(start != end, axis=1)
+Stretch = tuple[Axis, Ints, Ints, Ints]
+"""Every message goes along this axis of the mesh, on its own line, from its own start to its own end."""
+
+
+def straight_runs(wafer: int, stretches: Sequence[Stretch], wavelets: Ints) -> Legs:
+    """Give the legs of messages of so many `wavelets` each."""
+    axes, *columns = zip(*stretches, strict=True)
+    line, start, end = map(np.concatenate, columns)
+    moving = (start != end).nonzero()[0]
+    start, end = start[moving], end[moving]
+    back, stretch = end < start, moving // len(wavelets)
+    direction = np.array([DIRECTIONS.index(f"+{axis}") for axis in axes])[stretch] + back
+    first, stop = np.minimum(start, end) + back, np.maximum(start, end) + back
+    return Legs(wafer, direction, line[moving], first, stop, wavelets[moving - stretch * len(wavelets)])
 
 
 def crossings(source: Ints, target: Ints, cores: int) -> Ints:
@@ -114,6 +123,6 @@ def repeated(
 ) -> Pattern:
     """Repeat one run's crossings along each line. `sent` counts the messages of the lines that `run` lists."""
     length, lines = (columns, rows) if axis == "x" else (rows, columns)
-    loads = np.pad(np.tile(run, runs), ((0, 0), (0, 0), (0, length - runs * run.shape[2])))
+    loads = np.concatenate([*[run] * runs, np.zeros((*run.shape[:2], length - runs * run.shape[2]), run.dtype)], axis=2)
     copies = len(only) if only else lines // run.shape[1]
     return Pattern(axis, loads, sent * runs * copies, int(loads.sum()) * copies, only)

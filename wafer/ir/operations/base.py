@@ -47,8 +47,11 @@ class Operation:
     written: ClassVar[str] = "target"
 
     def reads(self) -> tuple[Buffer, ...]:
-        operands = (getattr(self, name) for name in self.__match_args__ if name != "target")
-        return tuple(buffer for operand in operands for buffer in buffers_of(operand))
+        buffers: tuple[Buffer, ...] = ()
+        for name in self.__match_args__:
+            if name != "target" and isinstance(operand := getattr(self, name), _OPERANDS):
+                buffers += buffers_of(operand)
+        return buffers
 
     def writes(self) -> Buffer:
         buffer: Buffer = getattr(self, self.written)
@@ -73,9 +76,14 @@ class Operation:
         return f"{type(self).__name__} into {self.writes().label}"
 
 
+_OPERANDS = Buffer, Tile, Routing
+
+
 def buffers_of(operand: object) -> tuple[Buffer, ...]:
-    if isinstance(operand, Buffer | Routing):
-        return (operand if isinstance(operand, Buffer) else operand.route,)
+    if isinstance(operand, Buffer):
+        return (operand,)
+    if isinstance(operand, Routing):
+        return (operand.route,)
     return operand.buffers if isinstance(operand, Tile) else ()
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -73,7 +73,7 @@ class Reduce(Collective):
         (times, size), cores, hardware = self.message(at), self.group.cores, at.hardware
         overhead, rest = hardware.reduce_cycles * (cores > 1), most(size - 1, 0) * (cores > 1)
         if self.algorithm == FASTEST:
-            cycles = reduce(least, (_allowed_reduce_cycles(each, cores, size, hardware) for each in ALGORITHMS))
+            cycles = _least_reduce_cycles(_Packed.of(cores), _Packed.of(size), hardware)
             return Cost(hops=cycles, step_overhead=overhead).repeated(times)
         timed = reduce_cycles if isinstance(cores + size, np.ndarray) else _known_reduce_cycles
         first, whole = (timed(self.algorithm, cores, length, hardware, self.group.root_at) for length in (1, size))
@@ -127,6 +127,28 @@ def fastest_reduce(cores: int, size: float, hardware: Hardware, root_at: int | N
 
 _known_reduce_cycles = lru_cache(maxsize=4096)(reduce_cycles)
 """Every layer repeats the same few reductions."""
+
+
+class _Packed(NamedTuple):
+    """An array in a form that can be hashed."""
+
+    data: bytes
+    dtype: str
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(values: Size) -> "_Packed":
+        array = np.asarray(values)
+        return _Packed(array.tobytes(), array.dtype.str, array.shape)
+
+    def array(self) -> Size:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
+@lru_cache(maxsize=128)
+def _least_reduce_cycles(cores: _Packed, size: _Packed, hardware: Hardware) -> Size:
+    """Time the fastest algorithm on every shape. Most operators end in the same reduction, of a hidden-wide vector."""
+    return reduce(least, (_allowed_reduce_cycles(each, cores.array(), size.array(), hardware) for each in ALGORITHMS))
 
 
 def _allowed_reduce_cycles(

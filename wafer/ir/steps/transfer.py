@@ -7,9 +7,9 @@ import numpy as np
 
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.cost import Cost, link_latency_cycles, message_cost
-from waferscale.wafer.ir.memory import Buffer, Ints, TokenSharding, cdiv
+from waferscale.wafer.ir.memory import Buffer, Ints, TokenSharding, cdiv, union
 from waferscale.wafer.ir.program import Context, Region, Step, wavelets
-from waferscale.wafer.ir.routes import Legs, Route, Sends, straight_runs
+from waferscale.wafer.ir.routes import Legs, Route, Sends, Stretch, straight_runs
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,7 +88,7 @@ def near_origin(here: Region, there: Region) -> tuple[Region, Region]:
 
 @dataclass(frozen=True)
 class End:
-    """One end of every message: the core, and the first token slot and element there."""
+    """One end of every message: the core, and the first token slot and element there. The rows never fall."""
 
     row: Ints
     column: Ints
@@ -155,7 +155,7 @@ def _slices(features: int | None, width: int, rows: int, new_rows: int) -> tuple
 def _groups(source: TokenSharding, target: TokenSharding, tokens: int) -> tuple[Ints, Ints, Ints, Ints, Ints]:
     """The runs of tokens that share a source column and a target column."""
     firsts = [sharding.first_block(np.arange(sharding.cores)) * sharding.block for sharding in (source, target)]
-    starts = np.union1d(*firsts)
+    starts = union(*firsts)
     starts = starts[starts < tokens]
     sender, receiver = source.home(starts // source.block), target.home(starts // target.block)
     return sender, starts - firsts[0][sender], receiver, starts - firsts[1][receiver], np.diff(starts, append=tokens)
@@ -168,12 +168,12 @@ def _columns(step: Transfer, here: Region, there: Region, source_row: Ints, targ
     elif step.diagonal:
         sender = _diagonal(here, source_row)
     else:
-        _, towards = here.local(*there.on_mesh(target_row, 0 * target_row + there.columns // 2))
-        sender = np.clip(towards, 0, here.columns - 1)
+        _, towards = here.local(*there.on_mesh(target_row, np.full_like(target_row, there.columns // 2)))
+        sender = np.minimum(np.maximum(towards, 0), here.columns - 1)
     if step.diagonal and not (there.transposed and here.wafer == there.wafer):
         return sender, _diagonal(there, target_row)
     _, nearest = there.local(*here.on_mesh(source_row, sender))
-    return sender, np.clip(nearest, 0, there.columns - 1)
+    return sender, np.minimum(np.maximum(nearest, 0), there.columns - 1)
 
 
 def _diagonal(region: Region, row: Ints) -> Ints:
@@ -187,38 +187,33 @@ def _route(step: Transfer, here: Region, there: Region, tokens: int, hardware: H
     size = wavelets(plan.tokens * plan.elements, step.source.bits, hardware)
     x, y = here.on_mesh(plan.source.row, plan.source.column)
     to_x, to_y = there.on_mesh(plan.target.row, plan.target.column)
-    leaving, arriving = [], []
+    legs: list[Legs] = []
+    arriving: list[Stretch]
     if here.wafer == there.wafer:
-        arriving += [straight_runs(0, y, x, to_x, size), straight_runs(2, to_x, y, to_y, size)]
+        arriving = [("x", y, x, to_x), ("y", to_x, y, to_y)]
         hops = abs(to_x - x) + abs(to_y - y)
     else:
-        exit_x, entry_x = (np.where(2 * at < hardware.width, 0, hardware.width - 1) for at in (x, to_x))
-        leaving.append(straight_runs(0, y, x, exit_x, size))
-        arriving.append(straight_runs(0, to_y, entry_x, to_x, size))
+        exit_x, entry_x = ((2 * at >= hardware.width) * (hardware.width - 1) for at in (x, to_x))
+        legs.append(straight_runs(here.wafer, [("x", y, x, exit_x)], size))
+        arriving = [("x", to_y, entry_x, to_x)]
         hops = abs(exit_x - x) + abs(to_x - entry_x)
     if plan.fan_out:
-        for column in (0, there.columns - 1):
-            end_x, end_y = there.on_mesh(plan.target.row, 0 * plan.target.row + column)
-            arriving.append(
-                straight_runs(2, to_x, to_y, end_y, size)
-                if there.transposed
-                else straight_runs(0, to_y, to_x, end_x, size)
-            )
-        hops = hops + np.maximum(plan.target.column, there.columns - 1 - plan.target.column)
-    legs = tuple(
-        Legs(region.wafer, *np.concatenate(runs, axis=1))
-        for region, runs in ((here, leaving), (there, arriving))
-        if runs
-    )
+        column = plan.target.column
+        ahead = there.columns - 1 - column
+        for way in (-column, ahead):
+            arriving.append(("y", to_x, to_y, to_y + way) if there.transposed else ("x", to_y, to_x, to_x + way))
+        hops += np.maximum(column, ahead)
+    legs.append(straight_runs(there.wafer, arriving, size))
     ramp = max(_busiest_ramp(end, size) for end in (plan.source, plan.target))
-    return Route(legs, int(size.sum()), int(hops.max()), int(ramp), abs(there.wafer - here.wafer))
+    return Route(tuple(legs), int(size.sum()), int(hops.max()), ramp, abs(there.wafer - here.wafer))
 
 
 def _busiest_ramp(end: End, size: Ints) -> int:
     """Number the cores compactly: a row uses a few neighbouring columns, unless the tokens are sharded."""
-    first = np.full(end.row.max() + 1, end.column.max())
-    np.minimum.at(first, end.row, end.column)
-    return int(np.bincount((end.column - first[end.row]) * len(first) + end.row, size).max())
+    first = np.empty(end.row[-1] + 1, np.int64)
+    first[end.row] = end.column  # Any of a row's columns will do.
+    beside = end.column - first[end.row]
+    return int(np.bincount((beside - beside.min()) * len(first) + end.row, size).max())
 
 
 @dataclass(frozen=True)
