@@ -37,7 +37,8 @@ class Builtins(Viewable):
 
 def list_builtins() -> Builtins:
     """List the built-in models and hardware."""
-    known = {name: load_model(name) for name in (TOY, *CATALOG)}
+    # A given type saves matching every matrix against the quantisation settings, which the list does not show.
+    known = {name: load_model(name, dtype="bf16") for name in (TOY, *CATALOG)}
     models = (BuiltinModel(name, each.spec.family, each.spec.executable, each.repo) for name, each in known.items())
     wafers = (
         BuiltinHardware(w.name, "wafer", w.cores * w.sram_bytes, w.description)

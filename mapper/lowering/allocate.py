@@ -7,6 +7,9 @@ from itertools import chain
 from waferscale.wafer.ir.memory import Buffer, most
 from waferscale.wafer.ir.program import Step
 
+Access = tuple[Step, tuple[Buffer, ...], tuple[Buffer, ...]]
+"""A step, with the buffers that it reads and those that it writes."""
+
 
 def in_a_row(buffers: Iterable[Buffer], start: int) -> tuple[dict[Buffer, int], int]:
     """Each buffer's address, and the next free one."""
@@ -17,18 +20,24 @@ def in_a_row(buffers: Iterable[Buffer], start: int) -> tuple[dict[Buffer, int], 
     return addresses, start
 
 
-def lifetimes(steps: Sequence[Step]) -> dict[Buffer, range]:
+def accesses(steps: Iterable[Step]) -> list[Access]:
+    return [(step, step.reads(), step.writes()) for step in steps]
+
+
+def lifetimes(steps: Sequence[Access]) -> dict[Buffer, range]:
     """From the first step that touches each buffer to the last. A step in a loop counts for the whole loop."""
-    spans: dict[Buffer, range] = {}
-    for index, step in enumerate(steps):
+    starts: dict[Buffer, int] = {}
+    stops: dict[Buffer, int] = {}
+    for index, (step, reads, writes) in enumerate(steps):
         first, stop = index, index + 1
-        while step.loop and first and steps[first - 1].loop == step.loop:
+        while step.loop and first and steps[first - 1][0].loop == step.loop:
             first -= 1
-        while step.loop and stop < len(steps) and steps[stop].loop == step.loop:
+        while step.loop and stop < len(steps) and steps[stop][0].loop == step.loop:
             stop += 1
-        for buffer in (*step.reads(), *step.writes()):
-            spans[buffer] = range(spans[buffer].start if buffer in spans else first, stop)
-    return spans
+        for buffer in reads + writes:
+            starts.setdefault(buffer, first)
+            stops[buffer] = stop
+    return {buffer: range(start, stops[buffer]) for buffer, start in starts.items()}
 
 
 def reusing(buffers: Sequence[Buffer], steps: Sequence[Step]) -> dict[Buffer, int]:
@@ -38,7 +47,7 @@ def reusing(buffers: Sequence[Buffer], steps: Sequence[Step]) -> dict[Buffer, in
     could if the sizes chose the order. Buffers that last one step go on top, which keeps the end within what the mapper
     budgets while it searches: the sum of the others, and those of any one step.
     """
-    spans = lifetimes(steps)
+    spans = lifetimes(accesses(steps))
 
     def meet(a: Buffer, b: Buffer) -> bool:
         return spans[a].start < spans[b].stop and spans[b].start < spans[a].stop

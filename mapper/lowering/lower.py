@@ -1,12 +1,14 @@
 """From a mapping to a verified Program."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 
 from waferscale.mapper.lowering.allocate import in_a_row, reusing
 from waferscale.mapper.lowering.builder import Builder, Pass
 from waferscale.mapper.lowering.rules import build
 from waferscale.mapper.lowering.verify import verify
 from waferscale.mapper.problem import Mapping, MappingProblem, PlacedStage, Shard
+from waferscale.wafer.ir.cost import Cost
 from waferscale.wafer.ir.memory import Buffer
 from waferscale.wafer.ir.program import Context, Origin, Program, Stage, Step
 from waferscale.wafer.ir.steps import Multicast, Transfer
@@ -36,7 +38,7 @@ def _lower(mapping: Mapping, work: Pass, ops: int) -> Program:
     at = Context(problem.hardware, work.tokens, [placed.region for placed in mapping.stages])
     steps: list[Step] = []
     scratch: list[dict[Buffer, int]] = []
-    offsets: dict[object, tuple[dict[Buffer, int], list[Buffer]]] = {}
+    offsets: dict[object, list[int]] = {}
     for b, placed in zip(builders, mapping.stages, strict=True):
         if b.stage and placed.shards[0].index < ops:
             steps += transfers(builders[b.stage - 1], b, mapping.stages[b.stage - 1], placed, at)
@@ -46,9 +48,8 @@ def _lower(mapping: Mapping, work: Pass, ops: int) -> Program:
                 build(b, shard)
                 steps += b.steps
                 if (key := (shard.kind, b.rows, b.columns)) not in offsets:
-                    offsets[key] = reusing(b.scratch, b.steps), b.scratch
-                found, buffers = offsets[key]
-                scratch[-1].update(zip(b.scratch, map(found.__getitem__, buffers), strict=True))
+                    offsets[key] = list(map(reusing(b.scratch, b.steps).__getitem__, b.scratch))
+                scratch[-1].update(zip(b.scratch, offsets[key], strict=True))
             else:  # Its weights stay where they are, though it does not run.
                 activations = dict(b.activations)
                 build(b, shard)
@@ -72,17 +73,12 @@ def transfers(sender: Builder, receiver: Builder, here: PlacedStage, there: Plac
     origin = Origin(f"to {there.shards[0].name}", "transfer", after.layer if before.layer == after.layer else None)
     on_roots = problem.kept_on_roots & {shard.op.writes for shard in here.shards}
 
-    def quicker(step: Transfer) -> Transfer:
-        facing = step.cost(at)
-        if not (facing.contention or facing.off_wafer):  # These are the shortest routes, and they do not jam.
-            return step
-        return diagonal if (diagonal := replace(step, diagonal=True)).cost(at).cycles < facing.cycles else step
-
     copies: list[Step] = []
     steps: list[Step] = []
     for name in crossing(problem, there.shards[0]):
         value = problem.spec.activations[name]
-        step = Transfer(
+        transfer = partial(
+            Transfer,
             origin=origin,
             stage=sender.stage,
             source=sender.activation(name),
@@ -91,17 +87,24 @@ def transfers(sender: Builder, receiver: Builder, here: PlacedStage, there: Plac
             follows=bool(steps),
         )
         if sender.shards_tokens:
-            steps.append(step)
-        elif name not in on_roots:
-            steps.append(quicker(step))
-        else:
-            direct = quicker(replace(step, roots_of=sender.along("x")))
+            steps.append(transfer())
+            continue
+        step, leaving = _quicker(partial(transfer, roots_of=sender.along("x") if name in on_roots else None), at)
+        if name in on_roots and leaving.contention:
             copy = Multicast(origin=origin, stage=sender.stage, buffer=step.source, group=sender.along("x"))
-            leaving, copying = direct.cost(at), copy.cost(at)
-            copied = quicker(step) if leaving.contention > copying.cycles else None
-            if copied and copying.plus(copied.cost(at)).cycles < leaving.cycles:
-                copies.append(copy)
-                steps.append(copied)
-            else:
-                steps.append(direct)
+            if leaving.contention > (copying := copy.cost(at)).cycles:
+                copied, cost = _quicker(transfer, at)
+                if copying.plus(cost).cycles < leaving.cycles:
+                    copies.append(copy)
+                    step = copied
+        steps.append(step)
     return copies + steps
+
+
+def _quicker(transfer: Callable[..., Transfer], at: Context) -> tuple[Transfer, Cost]:
+    """Send between the cores that face each other, or between diagonals."""
+    cost = (facing := transfer()).cost(at)
+    if not (cost.contention or cost.off_wafer):  # These are the shortest routes, and they do not jam.
+        return facing, cost
+    other = (diagonal := transfer(diagonal=True)).cost(at)
+    return (diagonal, other) if other.cycles < cost.cycles else (facing, cost)

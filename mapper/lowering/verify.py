@@ -7,12 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from waferscale.common.errors import WaferscaleError
-from waferscale.mapper.lowering.allocate import lifetimes
+from waferscale.mapper.lowering.allocate import Access, accesses, lifetimes
 from waferscale.models.spec import ModelSpec
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.memory import Buffer
 from waferscale.wafer.ir.program import Group, Program, Region, Stage, Step
-from waferscale.wafer.ir.steps import Multicast, Reduce
+from waferscale.wafer.ir.steps import Multicast
+from waferscale.wafer.ir.steps.collective import Collective
 
 
 class InvalidProgram(WaferscaleError):
@@ -35,13 +36,14 @@ def verify(program: Program, spec: ModelSpec | None = None) -> None:
     for stage in program.stages:
         if stage.end > program.hardware.sram_bytes:
             raise OverBudget(stage, program.hardware)
-    _steps(program)
-    spans = lifetimes(program.steps)
+    steps = accesses(program.steps)
+    _steps(program, steps)
+    spans = lifetimes(steps)
     for stage in program.stages:
         _memory(stage, spans, range(len(program.steps)), program.hardware)
     if spec:
         _homes(program, spec)
-        _holders(program)
+        _holders(steps)
 
 
 def verify_regions(regions: Sequence[tuple[str, Region]], hardware: Hardware) -> None:
@@ -63,11 +65,10 @@ def verify_regions(regions: Sequence[tuple[str, Region]], hardware: Hardware) ->
             above.append((name, a))
 
 
-def _steps(program: Program) -> None:
+def _steps(program: Program, steps: Sequence[Access]) -> None:
     filled = {buffer for load in program.loads for buffer in load.tile.buffers}
-    for number, step in enumerate(program.steps):
-        reads, writes = step.reads(), step.writes()
-        for buffer in (*reads, *writes):
+    for number, (step, reads, writes) in enumerate(steps):
+        for buffer in reads + writes:
             if buffer not in program.stages[buffer.stage].addresses:
                 raise _fault(number, step, f"uses {buffer.name}, which has no address")
             if buffer.stage != step.stage and (step.kind != "transfer" or buffer in reads):
@@ -81,18 +82,23 @@ def _steps(program: Program) -> None:
             raise _fault(number, step, fault)
 
 
-def _holders(program: Program) -> None:
+def _holders(steps: Sequence[Access]) -> None:
     """After a reduction, or a step for the roots, only those roots hold the buffer, until they multicast it."""
-    on_roots: dict[Buffer, set[Group]] = {}
-    for number, step in enumerate(program.steps):
-        working = {step.roots_of} if step.roots_of else set()
-        reading = working | {step.group} if isinstance(step, Multicast) else working
-        for buffer in step.reads():
-            if buffer in on_roots and not on_roots[buffer] <= reading:
-                raise _fault(number, step, f"reads {buffer.name} on cores that have no copy of it")
-        for buffer in step.writes():
+    on_roots: dict[Buffer, tuple[Group, ...]] = {}
+    for number, (step, reads, writes) in enumerate(steps):
+        reading: tuple[Group, ...]
+        holding: tuple[Group, ...]
+        reading = holding = (step.roots_of,) if step.roots_of else ()
+        if isinstance(step, Collective):
+            lines = (*reading, step.group)
+            reading, holding = (lines, holding) if isinstance(step, Multicast) else (reading, lines)
+        for buffer in reads:
+            for group in on_roots.get(buffer, ()):
+                if group not in reading:
+                    raise _fault(number, step, f"reads {buffer.name} on cores that have no copy of it")
+        for buffer in writes:
             if buffer.stage == step.stage:  # A transfer fans out on arrival.
-                on_roots[buffer] = working | {step.group} if isinstance(step, Reduce) else working
+                on_roots[buffer] = holding
 
 
 def _fault(number: int, step: Step, what: str) -> InvalidProgram:

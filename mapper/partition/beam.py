@@ -1,6 +1,7 @@
 """The beam search over the cuts and the stages' lengths, and the Lagrangian bound that guides it."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -32,8 +33,8 @@ class Guide:
     """The flights between wafers come to this much for each core of length."""
 
     def remaining_cost(self, cut: int, position: Ints) -> Floats:
-        bounds = self.relaxed[cut] - np.outer(self.usable_end[cut] - position, self.multipliers)
-        return np.asarray(bounds.max(axis=1))
+        bounds = self.relaxed[cut, :, None] - (self.usable_end[cut] - position) * self.multipliers[:, None]
+        return np.asarray(bounds.max(axis=0))
 
 
 @dataclass(frozen=True)
@@ -92,50 +93,56 @@ def beam_search(candidates: CandidateStages, plan: BeamPlan) -> tuple[float, lis
     arriving = np.split(order, np.searchsorted(stops[order], np.arange(1, count + 1)))
 
     position, cost = np.zeros((count + 1, width), np.int64), np.full((count + 1, width), np.inf)
-    came_from = np.zeros((count + 1, width, 3), np.int64)
+    came_from = np.zeros((count + 1, width), np.int64)
     cost[0, 0] = 0
     for stop in range(1, count + 1):
         edges = arriving[stop]
         if guide.latest[stop] < 0 or not len(edges):
             continue
         before, kind = starts[edges], kinds[edges]
-        at = advance(position[before][:, :, None], options.length[kind][:, None], room.length)
-        total = cost[before][:, :, None] + options.cost[kind][:, None]
-        live = np.flatnonzero((at <= guide.latest[stop]) & (total < np.inf))
+        at = advance(position[before, :, None], options.length[kind, None], room.length).ravel()
+        total = (cost[before, :, None] + options.cost[kind, None]).ravel()
+        live = ((at <= guide.latest[stop]) & (total < np.inf)).nonzero()[0]
         if not len(live):
             continue
-        live = live[_frontier(at.ravel()[live], total.ravel()[live])]
-        places, costs = at.ravel()[live], total.ravel()[live]
-        promise = costs + guide.crossing * places + guide.remaining_cost(stop, places)
-        keep = _diverse(promise, width)
-        position[stop, : len(keep)], cost[stop, : len(keep)] = places[keep], costs[keep]
-        edge, label, option = np.unravel_index(live[keep], at.shape)
-        came_from[stop, : len(keep)] = np.stack([edges[edge], label, option], axis=1)
+        live = live[_frontier(at[live], total[live])]
+        if len(live) > width:
+            live = live[_diverse(total[live] + guide.crossing * at[live] + guide.remaining_cost(stop, at[live]), width)]
+        position[stop, : len(live)], cost[stop, : len(live)], came_from[stop, : len(live)] = at[live], total[live], live
 
     final = cost[count] + guide.crossing * room.wafer_length * cdiv(position[count], room.wafer_length)
-    slots, stop, chosen = [], count, int(final.argmin())
+    slots, stop, label = [], count, int(final.argmin())
     while stop:
-        way, earlier, taken = map(int, came_from[stop, chosen])
-        slots.append(Slot(int(starts[way]), stop, int(kinds[way]), int(options.length[kinds[way], taken])))
-        stop, chosen = int(starts[way]), earlier
+        choices = len(arriving[stop]), width, options.length.shape[1]
+        edge, label, option = map(int, np.unravel_index(came_from[stop, label], choices))
+        start, taken = int(starts[arriving[stop][edge]]), int(kinds[arriving[stop][edge]])
+        slots.append(Slot(start, stop, taken, int(options.length[taken, option])))
+        stop = start
     return float(final.min()), slots[::-1]
 
 
 def _frontier(position: Ints, cost: Floats) -> Ints:
-    """By rising position, the pairs that are cheaper than every earlier one."""
-    places = position - position.min()
+    """By rising position, the pairs that are cheaper than every earlier one. Of equal pairs, the first is kept."""
+    places = position - (position.min() - 1)
     cheapest = np.full(places.max() + 1, np.inf)
     np.minimum.at(cheapest, places, cost)
-    best = np.flatnonzero(cost == cheapest[places])
-    best = best[np.unique(places[best], return_index=True)[1]]
-    return best[cost[best] < np.minimum.accumulate(np.concatenate([[np.inf], cost[best][:-1]]))]
+    cheapest = np.minimum.accumulate(cheapest)
+    best = ((cost == cheapest[places]) & (cost < cheapest[places - 1])).nonzero()[0]
+    first = np.full(len(cheapest), len(cost))
+    np.minimum.at(first, places[best], best)
+    return first[first < len(cost)]
 
 
 def _diverse(promise: Floats, width: int) -> Ints:
     """The most promising pair from each of `width` stretches of the frontier around the very best."""
-    if len(promise) <= width:
-        return np.arange(len(promise))
-    near = np.sort(np.argsort(promise)[: 4 * width])
-    edges = np.arange(width + 1) * len(near) // width
-    stretch = np.searchsorted(edges, np.arange(len(near)), side="right")
-    return near[np.lexsort((promise[near], stretch))[edges[:-1]]]
+    near = promise.argsort()[: 4 * width]
+    near.sort()
+    stretch, firsts = _stretches(len(near), width)
+    return near[np.lexsort((promise[near], stretch))[firsts]]
+
+
+@cache
+def _stretches(count: int, width: int) -> tuple[Ints, Ints]:
+    """Divide `count` places evenly, and give each one's stretch and each stretch's first."""
+    edges = np.arange(width + 1) * count // width
+    return np.searchsorted(edges, np.arange(count), side="right"), edges[:-1]

@@ -8,7 +8,7 @@
 
 import itertools
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from heapq import heappop, heappush
 from operator import itemgetter
 
@@ -48,7 +48,7 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
     """Search for what the objective asks, with a few guesses at what a transfer costs."""
     if wafers_needed(candidates).min() > wafers:
         return []
-    problem, search = candidates.problem, _EqualStripSearch(candidates, wafers)
+    problem, search = candidates.problem, _search(candidates, wafers)
 
     def proposals(found: Iterable[tuple[BeamPlan, list[Slot]]]) -> list[Proposal]:
         layouts = (tuple(refine(candidates, plan.strips.fill(slots), plan.slowest)) for plan, slots in found)
@@ -62,7 +62,7 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
     if candidates.forecast:
         return proposals(search.for_requests(candidates.forecast))
     if problem.objective != "latency":
-        slowest = search.least_bottleneck() if problem.objective == "throughput" else np.inf
+        slowest = search.least_bottleneck if problem.objective == "throughput" else np.inf
         return proposals((plan, beam_search(candidates, plan)[1]) for plan in search.plans(slowest)[: search.beams])
     # Once as if every transfer went to a neighbour of the same size, and once as if it crossed half the mesh.
     far = (problem.hardware.width + problem.hardware.height) / 2 * problem.hardware.hop_cycles
@@ -70,7 +70,7 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
     quickest = min(found, key=lambda each: each.latency)
     if problem.passes * quickest.bottleneck > quickest.latency:
         # Users would queue at the slowest stage, so more and shorter stages serve each of them sooner.
-        least = search.least_bottleneck()
+        least = search.least_bottleneck
         for slowest in sorted({max(least, slack * quickest.latency / problem.passes) for slack in _SLACKS}):
             found += cheapest(slowest, 0)
     return found
@@ -80,10 +80,10 @@ def lower_bound(candidates: CandidateStages, wafers: int) -> float:
     """Bound the cycles that the `latency` or `throughput` objective can reach in equal strips, without a search."""
     if wafers_needed(candidates).min() > wafers:
         return 0.0
-    problem, search = candidates.problem, _EqualStripSearch(candidates, wafers)
+    problem, search = candidates.problem, _search(candidates, wafers)
     if problem.objective == "throughput":
-        return search.least_bottleneck()
-    return max(search.plans()[0].bound, problem.passes * search.least_bottleneck() if problem.passes > 1 else 0)
+        return search.least_bottleneck
+    return max(search.plans()[0].bound, problem.passes * search.least_bottleneck if problem.passes > 1 else 0)
 
 
 @lru_cache(maxsize=1)
@@ -111,7 +111,9 @@ class _EqualStripSearch:
         self.thorough = len(candidates.clusters) <= _MANY_CLUSTERS
         flight = link_latency_cycles(candidates.problem.hardware) if candidates.terms and wafers > 1 else 0.0
         self._crossing = flight * wafers / self._room
+        self._plans: dict[tuple[float, float], list[BeamPlan]] = {}
 
+    @cached_property
     def least_bottleneck(self) -> float:
         """Bisect for the least load of the slowest stage at which the model still fits."""
         levels, sizes = np.sort(self._loads[self._loads < np.inf]), np.append(self._candidates.sizes, NEVER)
@@ -137,7 +139,7 @@ class _EqualStripSearch:
 
     def for_requests(self, forecast: Forecast) -> list[tuple[BeamPlan, list[Slot]]]:
         """Trade the total cost against the largest load, by branch and bound over the strips and limits on the load."""
-        least = self.least_bottleneck()
+        least = self.least_bottleneck
         if forecast.load < np.inf:
             limits = {max(least, factor * forecast.load) for factor in _NEAR_FORECAST}
         else:
@@ -165,6 +167,11 @@ class _EqualStripSearch:
 
     def plans(self, slowest: float = np.inf, stage_cost: float = 0.0) -> list[BeamPlan]:
         """Rank the choices of strips, with no stage's load over `slowest`, at `stage_cost` a stage."""
+        if (slowest, stage_cost) not in self._plans:
+            self._plans[slowest, stage_cost] = self._rank(slowest, stage_cost)
+        return self._plans[slowest, stage_cost]
+
+    def _rank(self, slowest: float, stage_cost: float) -> list[BeamPlan]:
         candidates, room = self._candidates, self._room
         costs = self._costs if slowest == np.inf else np.where(self._loads <= slowest, self._costs, np.inf)
         options = thin(costs, candidates.sizes, 64 if len(candidates.clusters) <= 16 else 14)
@@ -188,3 +195,7 @@ class _EqualStripSearch:
             for at in np.argsort(bound, kind="stable")
             if bound[at] < np.inf
         ]
+
+
+_search = lru_cache(maxsize=2)(_EqualStripSearch)
+"""A search often follows the bounds for one or two counts of wafers."""

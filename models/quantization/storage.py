@@ -83,7 +83,7 @@ def _quantised(spec: ModelSpec, scheme: Scheme) -> ModelSpec:
         elif op.matrices():
             formats = {}
             for role in (each.role for each in op.matrices()):
-                names = module_names(op, role)
+                names = module_names(op, role) if scheme.rules or scheme.only else []
                 applied.add(rule := scheme.rule_for(op, names))
                 formats[role] = scheme.format_of(op, names, rule) or op.matrix_format
             usual = formats[max(op.matrices(), key=lambda each: each.size).role]
@@ -104,9 +104,8 @@ def _doubts(spec: ModelSpec, scheme: Scheme, applied: set[QuantizationRule | Non
     if experts and any(rule.modules.splits_experts(experts) for rule in scheme.rules):
         yield "The experts of a layer are quantised unalike, but counted in one type."
     named = {block for rule in scheme.rules for layer, block in rule.modules.blocks if layer < spec.layers}
-    names = (
-        name for op in spec.ops if op.layer is not None for each in op.matrices() for name in op.module_names(each.role)
-    )
+    layers = (op for op in spec.ops if op.layer is not None and named)
+    names = (name for op in layers for each in op.matrices() for name in op.module_names(each.role))
     known = {part for name in names for part in name.split(".")[2:3]}
     if unknown := [
         block for block in named if "norm" not in block and not any(each.startswith(block) for each in known)

@@ -18,6 +18,8 @@ def count_colors(program: Program) -> Colors:
     stages: list[dict[object, int]] = [{} for _ in program.stages]
     for step in program.steps:
         route, colors = step.colors()
+        if not colors:
+            continue
         for stage in {step.stage, *(buffer.stage for buffer in step.writes())}:  # A transfer needs them at both ends.
             stages[stage][route] = max(colors, stages[stage].get(route, 0))
     at_once = max(max(routes.values(), default=0) for routes in stages)

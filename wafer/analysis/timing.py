@@ -31,7 +31,7 @@ def time_pass(program: Program, trace: Trace | None = None) -> PassTime:
     stages, layers = [0.0] * len(program.stages), 0.0
     by_operator: dict[str, float] = defaultdict(float)
     for step, cost, taken in zip(program.steps, costs, cycles, strict=True):
-        stages[step.stage] += float(cost.busy_cycles)
+        stages[step.stage] += taken - float(cost.off_wafer)
         by_operator[step.origin.operator] += taken
         layers += taken * (step.origin.layer is not None)
     by_cause = {cause: float(sum(parts)) for cause, *parts in zip(Cost._fields, *costs, strict=True)}

@@ -7,6 +7,7 @@ The executor, the traffic and cycle analyses and the wavelet simulator all read 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from waferscale.wafer.hardware.spec import Hardware
@@ -73,7 +74,7 @@ class Stage:
     region: Region
     addresses: Mapping[Buffer, int]
 
-    @property
+    @cached_property
     def end(self) -> int:
         """The first address past every buffer."""
         return int(max(address + buffer.bytes for buffer, address in self.addresses.items()))

@@ -33,8 +33,7 @@ class Pattern:
     """The lines that carry it, if not all."""
 
 
-@dataclass(frozen=True)
-class Legs:
+class Legs(NamedTuple):
     """Straight runs on one wafer. Run i loads the links that leave cores `start[i]` up to `stop[i]` of mesh row or
     column `line[i]`, in `DIRECTIONS[direction[i]]`, with `wavelets[i]`."""
 
@@ -48,6 +47,11 @@ class Legs:
     @property
     def wavelet_hops(self) -> int:
         return int((self.stop - self.start) @ self.wavelets)
+
+    def moved(self, wafers: int, x: int, y: int) -> "Legs":
+        along, across = np.array([x, x, y, y])[self.direction], np.array([y, y, x, x])[self.direction]
+        line, start, stop = self.line + across, self.start + along, self.stop + along
+        return Legs(self.wafer + wafers, self.direction, line, start, stop, self.wavelets)
 
     def busiest(self) -> int:
         """The most wavelets on one link, by a sweep over the ends of the runs."""
@@ -64,8 +68,7 @@ class Legs:
         return int(np.cumsum(begun - ended).max())
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(NamedTuple):
     """A transfer on the mesh: its legs, all that is sent, the longest route, and the most through one core's ramp."""
 
     legs: tuple[Legs, ...]

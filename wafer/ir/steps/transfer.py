@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -59,11 +60,18 @@ class Transfer(Step):
             sent_bytes = sent * scale * hardware.wavelet_bytes
             busiest = max(busiest, round(sent_bytes / hardware.link_bytes_per_s * hardware.clock_hz))
         cost = message_cost(hops, ramp * scale, busiest, hardware.reduce_cycles, hardware)
-        cost = cost._replace(off_wafer=crossed * link_latency_cycles(hardware))
-        return Cost(serialisation=cost.serialisation + 1, contention=cost.contention) if self.follows else cost
+        if self.follows:
+            return Cost(serialisation=cost.serialisation + 1, contention=cost.contention)
+        return cost._replace(off_wafer=crossed * link_latency_cycles(hardware)) if crossed else cost
 
     def sends(self, at: Context) -> Sends:
-        return Sends(routes=[_route(self, *self._ends(at), at.tokens, at.hardware)])
+        here, there = self._ends(at)
+        if self.source.token_sharding:  # These routes are too large to keep.
+            return Sends(routes=[_route(self, here, there, at.tokens, at.hardware)])
+        near, far = near_origin(here, there)
+        route = _known_route(_Keyed(self.shape, self), near, far, at.tokens, at.hardware)
+        legs = tuple(each.moved(here.wafer, here.x - near.x, here.y - near.y) for each in route.legs)
+        return Sends(routes=[route._replace(legs=legs)])
 
     def colors(self) -> tuple[object, int]:
         return Transfer, 2  # One route arrives or passes, and one leaves.
@@ -86,8 +94,7 @@ def near_origin(here: Region, there: Region) -> tuple[Region, Region]:
     )
 
 
-@dataclass(frozen=True)
-class End:
+class End(NamedTuple):
     """One end of every message: the core, and the first token slot and element there. The rows never fall."""
 
     row: Ints
@@ -96,8 +103,7 @@ class End:
     offset: Ints
 
 
-@dataclass(frozen=True)
-class Messages:
+class Messages(NamedTuple):
     """Message i carries `elements[i]` elements of each of `tokens[i]` token slots. Padding arrives as zero, unsent.
 
     It takes the XY route. To another wafer it runs along its mesh row to the nearer edge, crosses, and comes in along
@@ -129,7 +135,7 @@ def messages(step: Transfer, here: Region, there: Region, tokens: int) -> Messag
             fan_out=False,
         )
     source_column, target_column = _columns(step, here, there, source_row, target_row)
-    zero = np.zeros_like(elements)
+    zero = np.zeros(len(elements), np.int64)
     return Messages(
         End(source_row, source_column, zero, source_offset),
         End(target_row, target_column, zero, target_offset),
@@ -164,11 +170,11 @@ def _groups(source: TokenSharding, target: TokenSharding, tokens: int) -> tuple[
 def _columns(step: Transfer, here: Region, there: Region, source_row: Ints, target_row: Ints) -> tuple[Ints, Ints]:
     """Any core with a copy could send it. Facing cores are nearest, but a diagonal never shares a link."""
     if step.roots_of:
-        sender = np.full_like(source_row, step.roots_of.roots[0])
+        sender = 0 * source_row + step.roots_of.root
     elif step.diagonal:
         sender = _diagonal(here, source_row)
     else:
-        _, towards = here.local(*there.on_mesh(target_row, np.full_like(target_row, there.columns // 2)))
+        _, towards = here.local(*there.on_mesh(target_row, 0 * target_row + there.columns // 2))
         sender = np.minimum(np.maximum(towards, 0), here.columns - 1)
     if step.diagonal and not (there.transposed and here.wafer == there.wafer):
         return sender, _diagonal(there, target_row)
@@ -222,6 +228,11 @@ class _Keyed:
 
     key: tuple[object, ...]
     step: Transfer = field(compare=False)
+
+
+@lru_cache(maxsize=256)
+def _known_route(keyed: _Keyed, here: Region, there: Region, tokens: int, hardware: Hardware) -> Route:
+    return _route(keyed.step, here, there, tokens, hardware)
 
 
 @lru_cache(maxsize=4096)
