@@ -36,6 +36,7 @@ class PassCosts:
         self.work = Pass(counts, span, prefill or "broadcast")
         self._shape = (*np.shape(tokens), *shapes.shape)
         self._built: dict[object, Builder] = {}
+        self._resident: dict[object, Grid] = {}
         self._scratch: dict[object, Grid] = {}
         self._activations = self._builder()
         setting = problem.spec, problem.hardware, problem.context, problem.kv_dtype, problem.activation_dtype
@@ -52,7 +53,9 @@ class PassCosts:
         return b
 
     def resident_bytes(self, shard: Shard) -> Grid:
-        return np.broadcast_to(_total(self.built(shard).resident), self._shape)
+        if (kind := shard.kind) not in self._resident:
+            self._resident[kind] = np.broadcast_to(_total(self.built(shard).resident), self._shape)
+        return self._resident[kind]
 
     def scratch_bytes(self, shard: Shard) -> Grid:
         """Count all of an operator's scratch at once, except that distributed GEMMs take turns with their buffers."""
@@ -99,7 +102,8 @@ def _shared_cycles(*setting: object) -> dict[object, Grid]:
 
 
 def _total(buffers: Iterable[Buffer]) -> Size:
-    return sum(buffer.bytes for buffer in buffers)
+    """Add the smaller arrays first: many buffers depend on only one side of the shape."""
+    return sum(sorted((buffer.bytes for buffer in buffers), key=np.size))
 
 
 def promised_passes(problem: MappingProblem, shapes: Shapes) -> list[PassCosts]:

@@ -47,8 +47,11 @@ class Config:
     """The paths of the keys that a reader knows and has no use for. Shared with nested objects."""
 
     def get(self, key: str, default: Any = None) -> Any:
-        self.asked.update(self.path + name for name in spellings(key))
-        return next((self.values[name] for name in spellings(key) if self.values.get(name) is not None), default)
+        for name in reversed(spellings(key)):
+            self.asked.add(self.path + name)
+            if (value := self.values.get(name)) is not None:
+                default = value
+        return default
 
     def accept(self, *keys: str) -> None:
         """Mark keys as understood, with all that they hold."""

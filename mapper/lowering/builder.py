@@ -72,6 +72,7 @@ class Builder:
         self.origin = Origin("", "")
         self._roots_of: Group | None = None
         self._loop: dict[str, Any] = {}
+        self._lines = {"x": Group("x", columns), "y": Group("y", rows)}
         self.hidden = self.over_rows(problem.spec.hidden)
 
     def begin(self, shard: Shard, origin: Origin) -> None:
@@ -83,7 +84,7 @@ class Builder:
         return self.work.product != "broadcast"
 
     def along(self, axis: Axis) -> Group:
-        return Group(axis, self.columns if axis == "x" else self.rows)
+        return self._lines[axis]
 
     def over_rows(self, width: int) -> Even:
         return Even("y", 0, width, cdiv(width, self.rows))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import accumulate
 
 import numpy as np
@@ -10,7 +11,7 @@ from waferscale.mapper.cost_model import PassCosts, shared_table_bytes
 from waferscale.mapper.partition.coarsen import coarsen, merge
 from waferscale.mapper.problem import MappingProblem, Shard
 from waferscale.mapper.shapes import Grid
-from waferscale.wafer.ir.memory import Ints
+from waferscale.wafer.ir.memory import Ints, most
 
 LONGEST = 64
 """A stage has at most this many clusters, the whole model aside. Joining two would save a transfer in 300 steps."""
@@ -73,11 +74,12 @@ class Runs:
         groups = [(frozenset(run.shards), run.activations, run.region) for run in runs]
         for group in dict.fromkeys(groups):
             shards, activations, region = group
-            room = np.full(shapes.shape, usable)
-            for costs in passes:
-                free = usable - costs.activation_bytes(activations)
-                for shard in shards:
-                    room = np.minimum(room, free - costs.scratch_bytes(self.shards[shard]))
+            needs = (
+                costs.activation_bytes(activations)
+                + reduce(most, (costs.scratch_bytes(self.shards[at]) for at in shards))
+                for costs in passes
+            )
+            room = usable - reduce(most, needs)
             terms.append(np.where(shapes.exactly(*region) if region else shapes.on_mesh, room, -2 * usable))
             weights.append(np.array([each == group for each in groups]))
         if any(whole := [(run.start, run.stop) == (0, len(self.clusters)) for run in runs]):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.memory import Ints
 from waferscale.wafer.ir.program import Program, Region, Trace
-from waferscale.wafer.ir.routes import DIRECTIONS, Legs, Pattern
+from waferscale.wafer.ir.routes import DIRECTIONS, Legs, Pattern, sweep
 
 HOTTEST_LINKS = 8
 
@@ -163,12 +163,14 @@ class _Loads:
     def _stretches(self) -> tuple[Ints, Ints]:
         """Lay the lines end to end, and cut them wherever one or a run ends. Give the cuts, and the loads between."""
         line, start, stop, wavelets = self.runs
-        cuts = np.arange(self.lines + 1) * self.length
-        places = np.concatenate([line * self.length + start, line * self.length + stop, cuts])
-        order = places.argsort()
-        places, loads = places[order], np.concatenate([wavelets, -wavelets, 0 * cuts])[order].cumsum()
+        edges = np.arange(self.lines + 1) * self.length
+        starts, stops = (
+            np.append(line * self.length + start, edges[:-1]),
+            np.append(line * self.length + stop, edges[1:]),
+        )
+        places, loads = sweep(starts, stops, np.append(wavelets, 0 * edges[1:]))
         last = np.flatnonzero(places[1:] > places[:-1])
-        return np.append(places[last], cuts[-1]), loads[last]
+        return np.append(places[last], edges[-1]), loads[last]
 
 
 def _loads(demand: LinkDemand, hardware: Hardware) -> list[_Loads]:

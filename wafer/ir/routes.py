@@ -16,6 +16,8 @@ DIRECTIONS = ("+x", "-x", "+y", "-y")
 """A link is named by the core that it leaves and its direction on the mesh."""
 _MANY_RUNS = 32768
 """From here on, a counting sort of the runs' ends is quicker than a comparison sort."""
+_PACKED_BITS = 32
+"""A load of this many bits fits one int64 with the number of any link of a wafer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +35,8 @@ class Pattern:
     """The lines that carry it, if not all."""
 
 
-class Legs(NamedTuple):
+@dataclass(frozen=True)
+class Legs:
     """Straight runs on one wafer. Run i loads the links that leave cores `start[i]` up to `stop[i]` of mesh row or
     column `line[i]`, in `DIRECTIONS[direction[i]]`, with `wavelets[i]`."""
 
@@ -55,12 +58,10 @@ class Legs(NamedTuple):
 
     def busiest(self) -> int:
         """The most wavelets on one link, by a sweep over the ends of the runs."""
+        length = int(self.stop.max(initial=0)) + 1
         if len(self.line) < _MANY_RUNS:
-            line = (self.direction << 40) + (self.line << 20)
-            places = np.concatenate([line + 2 * self.stop, line + 2 * self.start + 1])  # Ends come before starts.
-            changes = np.concatenate([-self.wavelets, self.wavelets])
-            return int(changes[places.argsort()].cumsum().max(initial=0))
-        length = int(self.stop.max()) + 1
+            line = (self.line * len(DIRECTIONS) + self.direction) * length
+            return int(sweep(line + self.start, line + self.stop, self.wavelets)[1].max(initial=0))
         line = (self.line - self.line.min()) * len(DIRECTIONS) + self.direction
         numbers = np.cumsum(np.bincount(line) > 0)
         first, size = (numbers[line] - 1) * length, numbers[-1] * length
@@ -84,6 +85,20 @@ class Sends(NamedTuple):
     patterns: Sequence[tuple[Pattern, float]] = ()
     """Each comes with the wavelets of one message, times how often it is sent."""
     routes: Sequence[Route] = ()
+
+
+def sweep(starts: Ints, stops: Ints, loads: Ints) -> tuple[Ints, Ints]:
+    """Give the ends of loaded intervals in order, and the total load after each. At one place, stops come first."""
+    bits = int(loads.max(initial=0)).bit_length() + 1
+    places, changes = np.concatenate([stops, starts]), np.concatenate([-loads, loads])
+    if bits > _PACKED_BITS:
+        order = np.lexsort((changes, places))
+        return places[order], changes[order].cumsum()
+    # Sorting one number that holds both is several times quicker than sorting an index.
+    events, half = (places << bits) + changes, 1 << bits - 1
+    events.sort()
+    places = events + half >> bits
+    return places, (events - (places << bits)).cumsum()
 
 
 Stretch = tuple[Axis, Ints, Ints, Ints]
