@@ -103,6 +103,7 @@ def execute(
             programs[0], spill=None if spill is None else Path(spill), padding_bytes=_PADDING_BYTES
         ) as machine,
     ):
+        machine.reserve(programs)
         for early in programs[:2]:  # Compile now: once text is streaming, no progress is shown.
             machine.prepare(early)
         times = [time.perf_counter()]

@@ -211,7 +211,7 @@ from waferscale.wafer.executor import when_compiling
 from waferscale.wafer.kernels.elementwise import clear
 said = []
 with when_compiling(lambda: said.append(1)):
-    clear.address([0, 0, 0, 1, 0])
+    clear.address([0, 0, 0, 0, 1, 0])
 assert len(said) == {}
 """
     for damaged, length in ((None, 0), ("*.nbi", 0), ("*.nbc", 20)):

@@ -2,9 +2,9 @@
 
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,10 @@ Call: TypeAlias = tuple[Kernel, int, tuple[Argument, ...]]
 
 
 class Units(NamedTuple):
-    """How an instruction's work divides. Neighbours in the code with the same `kind` of units form one task."""
+    """How an instruction's work divides. Neighbours in the code with the same `kind` of units form one task.
+
+    The kind of a stage's panels is the stage's number.
+    """
 
     total: int
     kind: object = None
@@ -34,14 +37,54 @@ class Units(NamedTuple):
     """The units that take part, if not all do."""
 
 
+class ViewWords(NamedTuple):
+    """Where a buffer is on the host: its address, and the bytes to the next row's, panel's and thread's."""
+
+    address: int
+    row_bytes: int
+    panel_bytes: int
+    thread_bytes: int
+    storage: int
+
+
+class PassAddress(int):
+    """An address in an array of which each pass needs its own copy."""
+
+    array: NDArray[Any]
+
+    def __new__(cls, array: NDArray[Any], offset: int = 0) -> Self:
+        address = super().__new__(cls, array.ctypes.data + offset)
+        address.array = array
+        return address
+
+
+@dataclass(eq=False)
+class LiveRange:
+    """The uses of a transient buffer, from one instruction that overwrites it all up to the next."""
+
+    buffer: Buffer
+    first_task: int
+    carried: bool = False
+    """Its values outlast one panel's turn in one task."""
+    views: list[int] = field(default_factory=list)
+    """The words at which its views begin."""
+
+
+class Instruction(NamedTuple):
+    start: int
+    task: int
+    kernel: Kernel
+    hot: bool
+
+
 ALONE = Units(1)
 _HOT_GROUPS = 200
 """A call on fewer groups than this is not worth compiling a kernel for its sizes."""
 
 
-def view_of(array: NDArray[Any], dtype: str) -> tuple[int, ...]:
-    """The words for an array whose first axes are panels and rows."""
-    return array.ctypes.data, array.strides[1], array.strides[0], DTYPES.index(dtype)
+def view_of(array: NDArray[Any], dtype: str) -> ViewWords:
+    """View an array whose first axes are panels and rows."""
+    return ViewWords(array.ctypes.data, array.strides[1], array.strides[0], 0, DTYPES.index(dtype))
 
 
 @lru_cache(maxsize=256)
@@ -70,15 +113,13 @@ class Assembler:
         self._turn = np.zeros(1, np.int64)
         self.turn = self._turn.ctypes.data
         """The address of the round of the loop that is running."""
-        self._views: dict[Buffer | None, tuple[int, ...]] = {None: (0, 0, 0, DTYPES.index(ABSENT))}
+        self._views: dict[Buffer | None, ViewWords] = {None: ViewWords(0, 0, 0, 0, DTYPES.index(ABSENT))}
         self._tables: list[NDArray[Any]] = []
         self._taking_part: dict[tuple[int, frozenset[int]], int] = {}
-        self._tasks: list[int] = []
-        self._first_tasks: dict[Buffer, int] = {}
-        self.carried: set[Buffer] = set()
-        """These transient buffers hold values from one task to another, or from one round of a loop to the next."""
-        self.in_flight: list[NDArray[np.float32]] = []
-        self._links = [np.zeros((1, 1, 0), np.float32)] * 2
+        self.instructions: list[Instruction] = []
+        self.live_ranges: list[LiveRange] = []
+        self._live: dict[Buffer, LiveRange] = {}
+        self._links = [np.zeros(0, np.float32)] * 2
         self._task = self._work = 0
         self._kind: object = None
 
@@ -87,8 +128,16 @@ class Assembler:
         self._tables.append(np.ascontiguousarray(table, np.int64))
         return self._tables[-1].ctypes.data
 
+    def view(self, buffer: Buffer | None) -> ViewWords:
+        if buffer and buffer not in self._views:
+            self._views[buffer] = view_of(self.sram.of(buffer), buffer.dtype)
+        return self._views[buffer]
+
     def panels_of(self, stage: int) -> Units:
-        return Units(panels(self.sram.regions[stage]), ("strips", stage))
+        return Units(panels(self.sram.regions[stage]), stage)
+
+    def is_hot(self, groups: int) -> bool:
+        return self.reused and groups >= _HOT_GROUPS
 
     def on_cores(
         self, stage: int, kernel: Kernel, cost: int, *arguments: Argument, roots_of: Group | None = None
@@ -102,22 +151,21 @@ class Assembler:
             units, working = units._replace(only=_root_panels(roots_of)), min(working, roots_of.runs)
         self.emit(kernel, units, working * len(units.rows) * (cost + 8), *arguments)
 
-    def links(self, values: int) -> tuple[int, ...]:
+    def links(self, values: int) -> ViewWords:
         """A view of room for so many values in flight. Two take turns, as one may still be arriving."""
         self._links.reverse()
         if self._links[0].size < values:
-            self._links[0] = np.zeros((1, 1, values), np.float32)
-            self.in_flight.append(self._links[0])
-        return view_of(self._links[0], "fp32")
+            self._links[0] = np.zeros(values, np.float32)
+        return ViewWords(PassAddress(self._links[0]), 0, 0, 0, DTYPES.index("fp32"))
 
     def emit(self, kernel: Kernel, units: Units, work: int, *arguments: Argument) -> None:
         if units.kind is None or units.kind != self._kind:
             self._task, self._kind = len(self.words), units.kind
-            self._tasks.append(self._task)
         buffers = [each for each in arguments if isinstance(each, Buffer)]
         for buffer in buffers:
-            if buffer.use == "buffers" and self._first_tasks.setdefault(buffer, self._task) != self._task:
-                self.carried.add(buffer)
+            if buffer.use == "buffers":
+                live = self.live_range(buffer)
+                live.carried |= live.first_task != self._task or units.kind != buffer.stage
         if any(buffer.use != "buffers" and buffer.stage in self.sram.packed for buffer in buffers):
             # The packed panel needs other machine code, so it gets an instruction of its own.
             taking_part, last = units.only or frozenset(range(units.total)), {units.total - 1}
@@ -137,7 +185,9 @@ class Assembler:
             if isinstance(argument, int):
                 words.append(argument)
             elif argument is None or isinstance(argument, Buffer):
-                words += self._views.get(argument) or self._view(argument)
+                if argument and argument.use == "buffers":
+                    self._live[argument].views.append(len(self.words) + HEADER + len(words))
+                words += self.view(argument)
             elif isinstance(argument, tuple):
                 words += argument
             elif isinstance(argument, float):
@@ -145,14 +195,21 @@ class Assembler:
             else:
                 words.append(int(argument))
         rows = HEADER + kernel.offsets["rows"] if self.per_hit and "rows" in kernel.offsets else 0
-        hot = self.reused and units.total * len(units.rows) >= _HOT_GROUPS and not rows
+        hot = self.is_hot(units.total * len(units.rows)) and not rows
+        self.instructions.append(Instruction(len(self.words), self._task, kernel, hot))
         where = units.rows.start, units.rows.stop, self._table_of(units.total, units.only) if units.only else 0
         header = HEADER + len(words), kernel.address(words, hot), *where, self.hits, rows, 0, units.total, 0, 0, 0
         self.words += (*header, *words)
 
+    def live_range(self, buffer: Buffer) -> LiveRange:
+        if buffer not in self._live:
+            self._live[buffer] = LiveRange(buffer, self._task)
+            self.live_ranges.append(self._live[buffer])
+        return self._live[buffer]
+
     def forget(self, buffer: Buffer) -> None:
         """Note that nothing reads what a buffer holds now, as the next instruction overwrites it."""
-        self._first_tasks.pop(buffer, None)
+        self._live.pop(buffer, None)
 
     def barrier(self) -> int:
         """End the task at hand. Returns the word at which the next begins."""
@@ -162,18 +219,12 @@ class Assembler:
     def repeat(self, start: int, rounds: int) -> None:
         """Make a loop of the instructions from the barrier at word `start` on."""
         self.words[self._task + ROUNDS], self.words[self._task + BACK] = rounds, self._task - start
-        self.carried.update(buffer for buffer, task in self._first_tasks.items() if task >= start)
+        for live in self._live.values():
+            live.carried |= live.first_task >= start
         self.barrier()
 
-    def interleaved(self, copies: Sequence[Ints]) -> Ints:
-        """Merge copies of this code, task by task. With N copies, the task at word w is then at word N x w."""
-        words = np.array(copies)
-        tasks = np.array(self._tasks, np.int64)
-        words[0, tasks[:, None] + (TASK, WORK, BACK)] *= len(copies)
-        return np.concatenate([words[0, :0], *(words[:, a:b].ravel() for a, b in pairwise([*tasks, len(self.words)]))])
-
     def run(self, code: Ints | None = None, start: int = 0, stop: int | None = None) -> None:
-        """Run these instructions, or part of some `interleaved` code."""
+        """Run these instructions, or part of some code that was made from them."""
         code = np.array(self.words, np.int64) if code is None else code
         interpret(code, start, len(code) if stop is None else stop, self._turn, self._work)
 
@@ -185,10 +236,5 @@ class Assembler:
     def _packed(self, argument: Argument) -> Argument:
         if not isinstance(argument, Buffer) or (part := self.sram.packed_of(argument)) is None:
             return argument
-        address, row_bytes, _, code = view_of(part, argument.dtype)
-        return address, row_bytes, 0, code + (LANES - self.sram.packed[argument.stage]) * len(DTYPES)
-
-    def _view(self, buffer: Buffer | None) -> tuple[int, ...]:
-        assert buffer is not None
-        self._views[buffer] = view_of(self.sram.of(buffer), buffer.dtype)
-        return self._views[buffer]
+        view, missing = view_of(part, argument.dtype), LANES - self.sram.packed[argument.stage]
+        return view._replace(panel_bytes=0, storage=view.storage + missing * len(DTYPES))

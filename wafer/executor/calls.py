@@ -1,6 +1,8 @@
 """The kernel call that carries out each operation."""
 
+from collections.abc import Callable
 from math import prod
+from typing import TypeAlias
 
 from waferscale.common.errors import InputError
 from waferscale.wafer.executor.assembler import Argument, Call, matrix_of
@@ -10,9 +12,11 @@ from waferscale.wafer.ir.memory import Buffer, Tile, cdiv
 from waferscale.wafer.ir.program import Region
 from waferscale.wafer.kernels import attention, elementwise, matmul, routing, selection
 from waferscale.wafer.kernels.attention import Cache, Owners, TokenBlocks, Tokens
-from waferscale.wafer.kernels.matmul import Bias, Blocks
+from waferscale.wafer.kernels.matmul import Bias, Blocks, Filled
+from waferscale.wafer.kernels.narrow_heads import Head
 from waferscale.wafer.kernels.selection import Choice
 
+FilledOf: TypeAlias = Callable[[Tile], Filled]
 _IN_PLACE = Blocks(turn=0, sources=1, targets=1, accumulate=False)
 _FUNCTION_COST = 8
 
@@ -24,7 +28,7 @@ def choice_of(routed: op.Routing) -> Choice:
     return Choice(route.tokens, route.width, routed.chosen, routed.held.start, routed.held.stop)
 
 
-def matmul_call(o: op.Matmul, tokens: Tokens, rows: int, blocks: Blocks) -> Call:
+def matmul_call(o: op.Matmul, filled: FilledOf, tokens: Tokens, rows: int, blocks: Blocks) -> Call:
     source, target = o.source, o.target
     if isinstance(o, op.Lookup):
         table = o.table.values, o.table.scales, matrix_of(o.table)
@@ -34,14 +38,22 @@ def matmul_call(o: op.Matmul, tokens: Tokens, rows: int, blocks: Blocks) -> Call
         return matmul.reshard, 2 * rows * target.width, (rows, *ends, o.axis == "y", blocks)
     if isinstance(o, op.Linear):
         cost = rows * o.weights.outputs * o.weights.inputs
-        return matmul.linear, cost, (rows, source, source.width, *_weights(o), target, blocks)
+        return (
+            matmul.linear,
+            cost,
+            (rows, source, source.width, *_weights(o), target, target.width, filled(o.weights), blocks),
+        )
     _, slots, _, heads, features = o.cache.shape
-    operands = source, source.width, o.cache, Cache(slots, heads, features), Owners(*o.owners), target, target.width
+    operands = source, source.width, o.cache, Cache(slots, heads), Owners(*o.owners), target, target.width
     cost = rows * heads * o.members * features * o.slots
-    return attention.attend, cost, (rows, tokens, *operands, o.members, o.slots, isinstance(o, op.Values), blocks)
+    return (
+        attention.attend,
+        cost,
+        (rows, tokens, *operands, Head(o.members, features), o.slots, isinstance(o, op.Values), blocks),
+    )
 
 
-def call_of(o: op.Operation, region: Region, tokens: Tokens, turn: int) -> Call:
+def call_of(o: op.Operation, region: Region, filled: FilledOf, tokens: Tokens, turn: int) -> Call:
     written = o.writes()
     rows, size = written.tokens, written.elements
     match o:
@@ -58,7 +70,7 @@ def call_of(o: op.Operation, region: Region, tokens: Tokens, turn: int) -> Call:
                 (o.routing.route, choice, *operands),
             )
         case op.Lookup() | op.Reshard() | op.Linear() | op.Scores():
-            return matmul_call(o, tokens, min(rows, o.source.tokens), _IN_PLACE)
+            return matmul_call(o, filled, tokens, min(rows, o.source.tokens), _IN_PLACE)
         case op.Add():
             return elementwise.add, 2 * size, (rows, o.source, o.target, o.target.width)
         case op.Clear():

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from waferscale.wafer.executor.assembler import Assembler, Units, view_of
+from waferscale.wafer.executor.assembler import Assembler, PassAddress, Units, view_of
 from waferscale.wafer.executor.counters import Account, Permuted
 from waferscale.wafer.executor.sram import Bytes
 from waferscale.wafer.ir.memory import Buffer, Ints
@@ -36,7 +36,7 @@ class Handwritten:
         account = Permuted(code.sram.regions[step.stage], step.columns, step.rows)
         if account not in self._placed:
             self._tallies.append((account, tally := np.zeros(rows, np.int64)))
-            self._placed[account] = code.keep(step.rows.pairs), code.keep(step.columns.pairs), tally.ctypes.data
+            self._placed[account] = code.keep(step.rows.pairs), code.keep(step.columns.pairs), PassAddress(tally)
         *tables, tally_address = self._placed[account]
         source = self._copy_of(step.source) if step.source is step.target else step.source
         elements, wavelet_bits = step.source.elements, 8 * code.sram.program.hardware.wavelet_bytes

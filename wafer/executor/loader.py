@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import product
 from typing import Any, TypeAlias
 
@@ -11,13 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from waferscale.common.errors import InputError
-from waferscale.wafer.executor.assembler import Assembler, matrix_of
+from waferscale.wafer.executor.assembler import Assembler, ViewWords, matrix_of
 from waferscale.wafer.executor.sram import HostSram
 from waferscale.wafer.ir.memory import Even, Ints, Load, Sharding
-from waferscale.wafer.ir.program import Program
+from waferscale.wafer.ir.program import Program, Region
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.formats import LARGEST
 from waferscale.wafer.kernels.loading import Picks, fill
+from waferscale.wafer.kernels.matmul import Filled
 from waferscale.wafer.kernels.views import DTYPES
 
 Tensor: TypeAlias = NDArray[Any]
@@ -57,6 +59,22 @@ def _pieces(program: Program) -> Iterator[_Piece]:
                     sharding.size * row_bits // 8,
                 )
                 first += sharding.size
+
+
+@lru_cache(maxsize=256)
+def _reach(sharding: Any, rows: int, columns: int) -> int:
+    """Count a line's cores up to the last that holds any index."""
+    holding = (sharding.indices(rows if sharding.axis == "y" else columns) >= 0).any(axis=1)
+    return int(np.flatnonzero(holding).max(initial=-1)) + 1
+
+
+def filled(load: Load | None, region: Region) -> Filled:
+    """Find the cores whose tile is not all padding. A tile that nothing loads may hold anything."""
+    if load is None or load.inputs is None:
+        return Filled(region.rows, region.columns)
+    inputs = _reach(load.inputs, region.rows, region.columns)
+    outputs = max(_reach(sharding, region.rows, region.columns) for _, sharding in load.parts)
+    return Filled(inputs, outputs) if load.inputs.axis == "y" else Filled(outputs, inputs)
 
 
 def load_bytes(program: Program) -> int:
@@ -120,7 +138,7 @@ def _fill(sram: HostSram, piece: _Piece, tensor: Tensor) -> None:
             raise InputError(f"tensor {piece.name} has the shape {tensor.shape}, which is smaller than the config says")
         picks.append(Picks(code.keep(table), along_y, stride))
     refused = np.zeros(1, np.int64)
-    source = tensor.ctypes.data, 0, 0, DTYPES.index(_DTYPES[tensor.dtype.name])
+    source = ViewWords(tensor.ctypes.data, 0, 0, 0, DTYPES.index(_DTYPES[tensor.dtype.name]))
     target = tile.values, tile.scales, matrix_of(tile)._replace(outputs=piece.rows.size), piece.first
     bounds = LARGEST.get(dtype, 1.0), _FP16_OVERFLOWS_FROM if dtype == "fp16" else math.inf, refused.ctypes.data
     code.on_cores(tile.values.stage, fill, 8 * piece.rows.size * tile.inputs, source, *picks, *target, *bounds)

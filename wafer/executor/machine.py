@@ -79,6 +79,12 @@ class Machine:
         lanes = np.ascontiguousarray(padded.reshape(region.rows, -1, LANES, buffer.elements).transpose(1, 0, 3, 2))
         self._convert(view_of(lanes, "fp32"), buffer, lanes)
 
+    def reserve(self, programs: Sequence[Program]) -> None:
+        """Make room for all these Programs now, so that none has to be encoded again when a larger one comes."""
+        for program in programs:
+            if self._sram.admit(program):
+                self._encoded.clear()
+
     def prepare(self, program: Program) -> None:
         """Make room for a Program and compile its kernels, as `run` would. Its buffers can then be poked."""
         if id(program) in self._encoded:
@@ -100,10 +106,11 @@ class Machine:
         logits: bool = False,
     ) -> Outcome:
         """One pass. For each of its tokens: the id, the sequence whose cache it joins, and its position there."""
-        return self.run_together(program, [(ids, sequences, positions)], logits=logits)[0]
+        self.prepare(program)
+        return self._encoded[id(program)].run_in_place((ids, sequences, positions), logits)
 
     def run_together(self, program: Program, inputs: Sequence[PassInput], *, logits: bool = False) -> list[Outcome]:
-        """Run several passes. They give what they would one after another, but sooner."""
+        """Run passes. They give what they would one after another, but sooner, and leave no buffers to `peek` at."""
         self.prepare(program)
         return self._encoded[id(program)].run(inputs, logits)
 

@@ -1,15 +1,9 @@
-"""Passes of one Program: what the host tells the cores and reads back, and the order in which it runs them.
-
-A pass needs nothing of the one before but what that has cached in the same layer. So the host takes a panel through one
-task of several passes in turn, and reads the panel's weights from its memory once for all. A pass has its own copy of
-the buffers that it carries from task to task, as if they were saved and restored whenever the cores turn to another.
-"""
+"""Passes of one Program: what the host tells the cores and reads back."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,19 +11,17 @@ from numpy.typing import NDArray
 from waferscale.wafer.executor.assembler import Assembler
 from waferscale.wafer.executor.counters import Account, Moved
 from waferscale.wafer.executor.encoder import Encoded
+from waferscale.wafer.executor.interleaving import PassCode, in_place, interleaved, most_together
 from waferscale.wafer.executor.sram import HostSram
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.collectives import root
-from waferscale.wafer.ir.memory import Buffer, Ints
+from waferscale.wafer.ir.memory import Buffer, Ints, cdiv
 from waferscale.wafer.ir.program import Program, Trace
 from waferscale.wafer.ir.steps import HostRead, HostWrite
 from waferscale.wafer.kernels import LANES
 
 Floats: TypeAlias = NDArray[np.float32]
-_MOST_TOGETHER = 8
-_MOST_RENAMED_BYTES = 16_000_000
-"""Copies of buffers that take more would leave the host's cache, and cost more than they save."""
-
+_COUNTS_KEPT = 2
 
 PassInput: TypeAlias = tuple[Sequence[int], Sequence[int], Sequence[int]]
 """For each token of a pass: its id, the sequence whose cache it joins, and its position there."""
@@ -51,108 +43,63 @@ class Outcome:
         return Moved(self._hardware, self._tallies)
 
 
-@dataclass(frozen=True)
-class _Pass:
-    """The code of one pass, and all the memory that it does not share with the others."""
-
-    words: Ints
-    sram: HostSram
-    facts: Ints
-    tallies: list[Ints]
-    counts: list[Ints]
-    logits: list[Floats]
-    in_flight: list[Floats]
-
-    @classmethod
-    def of(cls, encoded: Encoded) -> Self:
-        code, counts = encoded.code, list(encoded.counts.values())
-        tallies, logits = [tally for _, tally in encoded.tallies], [lanes for _, lanes in encoded.logits]
-        return cls(np.array(code.words, np.int64), code.sram, encoded.facts, tallies, counts, logits, code.in_flight)
-
-    @property
-    def arrays(self) -> list[NDArray[Any]]:
-        return [*self.sram.own, self.facts, *self.tallies, *self.counts, *self.logits, *self.in_flight]
-
-    def relocated(self, sram: HostSram, addresses: NDArray[np.bool_]) -> Self:
-        """Copy this pass to memory of its own, which is much quicker than encoding. `addresses` marks such words."""
-        twin = deepcopy(self, {id(self.sram): sram})
-        moves = zip(self.arrays, twin.arrays, strict=True)
-        start, size, target = np.array(
-            sorted((old.ctypes.data, old.nbytes, new.ctypes.data) for old, new in moves if old.size)
-        ).T
-        words = self.words[addresses]
-        array = np.searchsorted(start, words, side="right") - 1
-        offset = words - start[array]
-        twin.words[addresses] = np.where((offset >= 0) & (offset < size[array]), target[array] + offset, words)
-        return twin
-
-
 class PassRunner:
-    """A Program, encoded for one pass and, when they are first needed, for several that are interleaved."""
+    """An encoded Program, and its code for each count of passes that has run together."""
 
     def __init__(self, program: Program, sram: HostSram) -> None:
-        self._alone = Encoded(program, Assembler(sram))
-        self._single = _Pass.of(self._alone)
-        self._code: dict[int, Ints] = {}
+        self._encoded = Encoded(program, Assembler(sram))
+        self._code: dict[int, PassCode] = {}
+
+    def run_in_place(self, given: PassInput, logits: bool) -> Outcome:
+        """Run one pass, and leave every buffer where `HostSram.of` finds it."""
+        return self._run(in_place(self._encoded), [given], logits)[0]
 
     def run(self, inputs: Sequence[PassInput], logits: bool) -> list[Outcome]:
         most = self._most_together if len(inputs) > 1 and self._can_interleave(inputs) else 1
-        groups = (inputs[start : start + most] for start in range(0, len(inputs), most))
-        return [outcome for group in groups for outcome in self._run(group, logits)]
+        size, outcomes = cdiv(len(inputs), cdiv(len(inputs), most)), []
+        for start in range(0, len(inputs), size):
+            count = len(group := inputs[start : start + size])
+            if count not in self._code:
+                self._code = dict(list(self._code.items())[1 - _COUNTS_KEPT :]) | {
+                    count: interleaved(self._encoded, count)
+                }
+            outcomes += self._run(self._code[count], group, logits)
+        return outcomes
 
     def _can_interleave(self, inputs: Sequence[PassInput]) -> bool:
         """A pass may find later tokens of its sequence in the cache, which it masks, but must find all earlier ones."""
         latest: dict[int, int] = {}
         for _, sequences, positions in inputs:
             tokens = list(zip(sequences, positions, strict=False))
-            if any(s in latest and (self._alone.overwrites_cache or position <= latest[s]) for s, position in tokens):
+            if any(s in latest and (self._encoded.overwrites_cache or position <= latest[s]) for s, position in tokens):
                 return False
             latest |= sorted(tokens)
         return True
 
     @cached_property
     def _most_together(self) -> int:
-        code = self._alone.code
-        if any(callable(step) for _, step in self._alone.host_steps):  # A user's kernel knows only the first buffers.
-            return 1
-        return max(min(_MOST_RENAMED_BYTES // max(code.sram.renaming_bytes(code.carried), 1), _MOST_TOGETHER), 1)
+        return most_together(self._encoded)
 
-    @cached_property
-    def _renamed(self) -> tuple[Encoded, list[_Pass]]:
-        """Encode the Program with its carried buffers elsewhere. Only addresses differ between the two encodings."""
-        sram, carried = self._alone.code.sram, self._alone.code.carried
-        encoded = Encoded(self._alone.program, Assembler(sram.renaming(carried)))
-        first = _Pass.of(encoded)
-        addresses = first.words != self._single.words
-        return encoded, [
-            first,
-            *(first.relocated(sram.renaming(carried), addresses) for _ in range(1, self._most_together)),
-        ]
-
-    def _run(self, inputs: Sequence[PassInput], logits: bool) -> list[Outcome]:
-        count = len(inputs)
-        encoded, available = self._renamed if count > 1 else (self._alone, [self._single])
-        passes = available[:count]
-        if count not in self._code:
-            self._code[count] = encoded.code.interleaved([each.words for each in passes])
-        for each, given in zip(passes, inputs, strict=True):
-            _describe_pass(encoded, each.facts, *given)
-            for tally in each.tallies:
-                tally.fill(0)
-        chosen: list[list[int]] = [[] for _ in passes]
+    def _run(self, code: PassCode, inputs: Sequence[PassInput], logits: bool) -> list[Outcome]:
+        encoded = self._encoded
+        for facts, given in zip(code.copies_of(encoded.facts), inputs, strict=True):
+            _describe_pass(encoded, facts, *given)
+        for _, tally in encoded.tallies:
+            code.copies_of(tally).fill(0)
+        chosen: list[list[int]] = [[] for _ in inputs]
         done = 0
-        for stop, step in encoded.host_steps:
-            encoded.code.run(self._code[count], done, count * stop)
-            done = count * stop
-            for each, (ids, _, positions), tokens in zip(passes, inputs, chosen, strict=True):
+        for stop, (_, step) in zip(code.host_stops, encoded.host_steps, strict=True):
+            encoded.code.run(code.words, done, stop)
+            done = stop
+            for sram, (ids, _, positions), tokens in zip(code.srams, inputs, chosen, strict=True):
                 if callable(step):
                     step()
                 elif isinstance(step, HostWrite):
-                    _write_ids(each.sram, step, ids if step.what == "tokens" else positions)
+                    _write_ids(sram, step, ids if step.what == "tokens" else positions)
                 else:
-                    tokens[:] = _read_tokens(each.sram, step)[: len(ids)]
-        encoded.code.run(self._code[count], done)
-        return [_outcome(encoded, each, tokens, logits) for each, tokens in zip(passes, chosen, strict=True)]
+                    tokens[:] = _read_tokens(sram, step)[: len(ids)]
+        encoded.code.run(code.words, done)
+        return [_outcome(encoded, code, number, tokens, logits) for number, tokens in enumerate(chosen)]
 
 
 def _describe_pass(
@@ -195,24 +142,26 @@ def _read_tokens(sram: HostSram, step: HostRead) -> list[int]:
     return [int(record[step.source.width // 2]) for record in records]
 
 
-def _logits(encoded: Encoded, done: _Pass) -> Floats:
+def _logits(encoded: Encoded, code: PassCode, number: int) -> Floats:
     parts = {}
-    for (step, _), lanes in zip(encoded.logits, done.logits, strict=True):
+    for step, array in encoded.logits:
+        lanes = code.copies_of(array)[number]
         by_token = lanes.reshape(len(lanes), *step.source.shape, LANES).transpose(1, 0, 3, 2)[: encoded.program.tokens]
         parts[step.start] = by_token.reshape(len(by_token), -1)[:, : step.stop - step.start]
     return np.hstack([parts[start] for start in sorted(parts)])
 
 
-def _outcome(encoded: Encoded, done: _Pass, tokens: list[int], logits: bool) -> Outcome:
+def _outcome(encoded: Encoded, code: PassCode, number: int, tokens: list[int], logits: bool) -> Outcome:
     trace = {}
-    for (key, route), (hits, disagreed) in zip(encoded.counts, done.counts, strict=True):
+    for (key, route), counts in encoded.counts.items():
+        hits, disagreed = code.copies_of(counts)[number]
         if disagreed:
             raise ValueError(f"the cores of a stage hold different routes in {route.name}")
         trace[key] = int(hits)
     return Outcome(
         tokens,
-        _logits(encoded, done) if logits and encoded.logits else None,
+        _logits(encoded, code, number) if logits and encoded.logits else None,
         trace,
         encoded.program.hardware,
-        [(account, tally.copy()) for (account, _), tally in zip(encoded.tallies, done.tallies, strict=True)],
+        [(account, code.copies_of(tally)[number].copy()) for account, tally in encoded.tallies],
     )

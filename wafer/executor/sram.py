@@ -84,6 +84,10 @@ def _in_turns(shapes: Sequence[Shape]) -> list[Shape]:
     return [(1, max(map(math.prod, shapes[parity::2]), default=0)) for parity in (0, 1)]
 
 
+def _by_stage(areas: Sequence[Bytes], shapes: Sequence[Shape]) -> list[Bytes]:
+    return [areas[stage % 2][0, : math.prod(shape)].reshape(shape) for stage, shape in enumerate(shapes)]
+
+
 def host_bytes(programs: Sequence[Program], padding_bytes: float = math.inf) -> int:
     """The SRAM that a `Machine` allocates to run these Programs of one mapping."""
     layout = _Layout(programs[0], padding_bytes)
@@ -98,13 +102,10 @@ class HostSram:
         self._spill = spill
         self._layout = _Layout(program, padding_bytes)
         self.regions, self.packed = self._layout.regions, self._layout.packed
-        self._lasting = self._allocate(self._layout.lasting())
+        self._lasting = self.allocate(self._layout.lasting())
         self._packed = dict(zip(self.packed, self._lasting[len(self.regions) :], strict=True))
         self._ends = [0] * len(self.regions)
         self._transient = self._allocate_transient(self._ends)
-        self._renamed: Collection[Buffer] = ()
-        self.own: list[Bytes] = []
-        """Each stage's area for the buffers that are renamed."""
         self._homes = _homes(program)
         self.program = program
         self.admit(program)
@@ -126,22 +127,30 @@ class HostSram:
         self.program = program
         return moved
 
-    def renaming(self, buffers: Collection[Buffer]) -> Self:
-        """Give the same SRAM, but with its own copy of some transient buffers of the Program at hand."""
-        other = copy.copy(self)
-        other._renamed, other.own = buffers, self._allocate_transient(_in_use(self.program, buffers))
-        return other
-
-    def renaming_bytes(self, buffers: Collection[Buffer]) -> int:
+    def transient_bytes(self, buffers: Collection[Buffer]) -> int:
+        """Give the size of an area for some transient buffers of the Program at hand."""
         return sum(map(math.prod, _in_turns(self._layout.transient(_in_use(self.program, buffers)))))
+
+    def copies(self, buffers: Collection[Buffer], count: int) -> list[Self]:
+        """Give the same SRAM several times, each with its own area for these buffers. The areas lie end to end."""
+        shapes = self._layout.transient(_in_use(self.program, buffers))
+        areas, copies = self.allocate(_in_turns(shapes) * count), [copy.copy(self) for _ in range(count)]
+        for number, each in enumerate(copies):
+            each._transient = _by_stage(areas[2 * number : 2 * number + 2], shapes)
+        return copies
+
+    def in_panel(self, buffer: Buffer) -> range:
+        """Find a transient buffer among the bytes of a panel's transient part."""
+        start = self._address(buffer) - self._layout.boundaries[buffer.stage]
+        cores = self.regions[buffer.stage].rows * LANES
+        return range(start * cores, (start + buffer.bytes) * cores)
 
     def of(self, buffer: Buffer) -> Bytes:
         """[panels, rows, bytes]: weights, cache, or any buffer of the Program at hand. A packed panel is left out."""
         stage, address, boundary = buffer.stage, self._address(buffer), self._layout.boundaries[buffer.stage]
         if address < boundary:
             return self._part(self._lasting[stage], buffer, address, LANES)
-        areas = self.own if buffer in self._renamed else self._transient
-        return self._part(areas[stage], buffer, address - boundary, LANES)
+        return self._part(self._transient[stage], buffer, address - boundary, LANES)
 
     def packed_of(self, buffer: Buffer) -> Bytes | None:
         """[1, rows, bytes]: a buffer's part in its stage's packed panel, if it has one."""
@@ -180,10 +189,9 @@ class HostSram:
 
     def _allocate_transient(self, ends: Sequence[int]) -> list[Bytes]:
         shapes = self._layout.transient(ends)
-        areas = self._allocate(_in_turns(shapes))
-        return [areas[stage % 2][0, : math.prod(shape)].reshape(shape) for stage, shape in enumerate(shapes)]
+        return _by_stage(self.allocate(_in_turns(shapes)), shapes)
 
-    def _allocate(self, shapes: list[Shape]) -> list[Bytes]:
+    def allocate(self, shapes: list[Shape]) -> list[Bytes]:
         sizes = [math.prod(shape) for shape in shapes]
         total = sum(sizes) + 12 * CACHE_LINE_BYTES  # to align, and for whole vectors to overhang at either end
         try:

@@ -4,9 +4,11 @@ import math
 from typing import NamedTuple
 
 from waferscale.wafer.kernels import LANES
-from waferscale.wafer.kernels.compiler import Core, Kernel, Known, Small, ZeroOrOne, helper
+from waferscale.wafer.kernels.compiler import Core, Kernel, Known, ZeroOrOne, helper
+from waferscale.wafer.kernels.elementwise import fill_zeros
 from waferscale.wafer.kernels.maths import cos, exp, log, sin
 from waferscale.wafer.kernels.matmul import Blocks, block_in_turn
+from waferscale.wafer.kernels.narrow_heads import Head, Queries, is_narrow, narrow_scores, narrow_values
 from waferscale.wafer.kernels.simd import at_least, equal, first_of, lane_numbers, lane_of, second_of, select, splat
 from waferscale.wafer.kernels.tiles import Matrix, multiply, multiply_transposed
 from waferscale.wafer.kernels.vectors import Mask, Vec
@@ -24,7 +26,7 @@ from waferscale.wafer.kernels.views import (
     word,
 )
 
-_SLOTS_AHEAD = 16
+_SLOTS_AHEAD = 32
 _FEATURES_IN_A_LINE = 4
 
 
@@ -52,7 +54,6 @@ class TokenBlocks(NamedTuple):
 class Cache(NamedTuple):
     slots: int
     heads: ZeroOrOne
-    features: Small
 
 
 class Owners(NamedTuple):
@@ -126,12 +127,14 @@ def append(
     owners: Owners,
     scattered: int,
 ) -> None:
+    per_row = 1 / stage_rows  # Every row asks, and dividing would take longer than all the rest.
     for t in range(tokens.total):
         position = word(tokens.positions, t)
-        if position % stage_rows == core.row:
+        slot = int((position + 0.5) * per_row)
+        if position - slot * stage_rows == core.row:
             new = at(source, (t // stage_rows if scattered else t) * width + offset)
             sequence = word(tokens.sequences, t)
-            home = at(cache, (sequence // owners.groups * slots + position // stage_rows % slots) * entry)
+            home = at(cache, (sequence // owners.groups * slots + slot % slots) * entry)
             for i in range(entry):
                 store_where(home, i, owns(core, owners, sequence), load(new, i))
 
@@ -146,6 +149,26 @@ def _prefetch_slots(core: Core, cache: View, slots: int, entry: int, features: i
                 prefetch_below(cache, slot * entry + feature, rows)
 
 
+@helper
+def _attend_wide(
+    x: View, cache: View, head: Head, queries: Queries, gate: Vec, y: View, add: bool, of_values: int
+) -> None:
+    """A head's cache is a strided matrix. The tokens share each read of it, or else the members, if they are more."""
+    if of_values:
+        matrix = Matrix(head.features, queries.slots, 1, queries.slot_step, 1, queries.slots)
+    else:
+        matrix = Matrix(queries.slots, head.features, queries.slot_step, 1, 1, head.features)
+    tokens = queries.tokens, queries.source_step, queries.target_step
+    members = head.members + 0, matrix.inputs, matrix.outputs
+    (rows, source_step, target_step), others = (tokens, members) if tokens[0] > members[0] else (members, tokens)
+    for other in range(others[0]):
+        given, found = at(x, other * others[1]), at(y, other * others[2])
+        if of_values:
+            multiply_transposed(given, source_step, cache, matrix, gate, found, target_step, rows, add)
+        else:
+            multiply(given, source_step, cache, absent(), matrix, gate, found, target_step, rows, add)
+
+
 @Kernel
 def attend(
     core: Core,
@@ -158,40 +181,36 @@ def attend(
     owners: Owners,
     target: Local,
     target_width: int,
-    members: Small,
+    head: Head,
     slots: int,
     of_values: Known,
     blocks: Blocks,
 ) -> None:
-    """Scores, or with `of_values` their product with the values: either way a head's cache is a strided matrix."""
+    """Scores, or with `of_values` their product with the values."""
     x = block_in_turn(source, blocks.turn, blocks.sources, rows * source_width)
     y = block_in_turn(target, blocks.turn, blocks.targets, rows * target_width)
-    entry = 2 * shape.heads * shape.features
-    if of_values:
-        matrix = Matrix(shape.features, slots, 1, entry, 1, slots)
-    else:
-        matrix = Matrix(slots, shape.features, entry, 1, 1, shape.features)
-    # Share each read of the cache among the tokens of one sequence, or else among the members of a head.
-    by_token = word(tokens.alone, 0) != 0 and rows > members
-    source_step, target_step = (source_width, target_width) if by_token else (matrix.inputs, matrix.outputs)
-    together = rows if by_token else members
-    for head in range(shape.heads):
-        for other in range(members if by_token else rows):
-            t, member = (0, head * members + other) if by_token else (other, head * members)
+    entry = 2 * shape.heads * head.features
+    if core.column >= owners.columns * owners.groups:
+        fill_zeros(y, 0 if blocks.accumulate else rows * target_width)
+        return
+    inputs, outputs = (slots, head.features) if of_values else (head.features, slots)
+    together = rows if rows == 1 or word(tokens.alone, 0) else 1
+    for number in range(shape.heads):
+        for t in range(0, rows, together):
             sequence = word(tokens.sequences, min(t, tokens.total - 1))
             first = sequence // owners.groups * shape.slots * entry
-            own = at(cache, first + (of_values * shape.heads + head) * shape.features)
-            if not (by_token and other):
-                _prefetch_slots(core, own, slots, entry, shape.features)
-            given, found = (
-                at(x, t * source_width + member * matrix.inputs),
-                at(y, t * target_width + member * matrix.outputs),
-            )
+            own = at(cache, first + (of_values * shape.heads + number) * head.features)
+            _prefetch_slots(core, own, slots, entry, head.features)
+            given = at(x, t * source_width + number * head.members * inputs)
+            found = at(y, t * target_width + number * head.members * outputs)
             gate, add = select(owns(core, owners, sequence), 1.0, 0.0), blocks.accumulate != 0
-            if of_values:
-                multiply_transposed(given, source_step, own, matrix, gate, found, target_step, together, add)
+            queries = Queries(together, source_width, target_width, slots, entry)
+            if not is_narrow(head):
+                _attend_wide(given, own, head, queries, gate, found, add, of_values)
+            elif of_values:
+                narrow_values(given, own, head, queries, gate, found, add)
             else:
-                multiply(given, source_step, own, absent(), matrix, gate, found, target_step, together, add)
+                narrow_scores(given, own, head, queries, gate, found, add)
 
 
 @helper

@@ -22,7 +22,7 @@ from numba.core.typing.templates import signature
 
 from waferscale.wafer.jit_cache import with_disk_cache
 from waferscale.wafer.kernels import LANES
-from waferscale.wafer.kernels.primitives import F, register
+from waferscale.wafer.kernels.primitives import Constant, F, register
 from waferscale.wafer.kernels.vectors import F32, I32, I64, builder
 from waferscale.wafer.kernels.views import DTYPES, Local, Slab, view_type, word
 
@@ -97,20 +97,20 @@ def _body(*arguments: Any) -> None:
     """Each kernel's entry sees its own function under this name."""
 
 
-def _decode(words: int, unit: int, row: int) -> tuple[Any, ...]:
+def _decode(words: int, thread: int, unit: int, row: int) -> tuple[Any, ...]:
     """Each kernel's entry sees its own decoder under this name."""
     raise NotImplementedError
 
 
-def _entry(words: int, unit: int, top: int, bottom: int) -> None:
+def _entry(words: int, thread: int, unit: int, top: int, bottom: int) -> None:
     for row in range(top, bottom):
-        _body(*_decode(words, unit, row))
+        _body(*_decode(words, thread, unit, row))
 
 
 def _word_hints(hint: Any) -> list[Any]:
     """Give the annotation of each of a parameter's words."""
     if hint in (Local, Slab):
-        return [int, int, int, Known]
+        return [int, int, int, int, Known]
     if hint in (Unit, Core):
         return []
     return list(get_type_hints(hint, include_extras=True).values()) if hasattr(hint, "_fields") else [hint]
@@ -131,7 +131,8 @@ class Kernel:
             words += _word_hints(hint)
             self._places.append((hint, range(self.offsets[name], len(words))))
         self.words = len(words)
-        self._deciding = [n for n, hint in enumerate(words) if hint is Known]
+        self._deciding = [n for n, hint in enumerate(words) if hint in (Known, Constant)]
+        self._literal = [n for n, hint in enumerate(words) if hint is Constant]
         self._optional = [(n, hint.__metadata__[0]) for n, hint in enumerate(words) if hint in (Small, ZeroOrOne)]
         self._compiled: dict[tuple[int, ...], Any] = {}
 
@@ -144,20 +145,21 @@ class Kernel:
         if variant not in self._compiled:
             names = {"_body": self._body, "_decode": self._decoder(words, fitted)}
             entry = versioned(_entry, "_".join(map(str, [self.name, *variant])), self._module, names)
-            compiled = CFunc(entry, ((types.int64,) * 4, types.void), locals={}, options={"error_model": "numpy"})
+            compiled = CFunc(entry, ((types.int64,) * 5, types.void), locals={}, options={"error_model": "numpy"})
             with_disk_cache(compiled, entry).compile()
             self._compiled[variant] = compiled
         return int(self._compiled[variant].address)
 
     def _decoder(self, example: list[int], fitted: list[int]) -> Callable[[], None]:
-        integers = [types.IntegerLiteral(int(word)) if n in fitted else types.int64 for n, word in enumerate(example)]
+        literal = {*self._literal, *fitted}
+        integers = [types.IntegerLiteral(int(word)) if n in literal else types.int64 for n, word in enumerate(example)]
         kinds = [_numba_type(hint, [example[n] for n in own], [integers[n] for n in own]) for hint, own in self._places]
         constant = {*self._deciding, *fitted}
 
-        def emit(found: Any, words: Any, unit: Any, row: Any) -> Any:
+        def emit(found: Any, words: Any, thread: Any, unit: Any, row: Any) -> Any:
             values = [I64(int(value)) if n in constant else _fixed(words, n) for n, value in enumerate(example)]
             arguments = [
-                _argument(hint, kind, [values[n] for n in own], unit, row)
+                _argument(hint, kind, [values[n] for n in own], thread, unit, row)
                 for (hint, own), kind in zip(self._places, kinds, strict=True)
             ]
             return _packed(found.return_type, arguments)
@@ -165,7 +167,7 @@ class Kernel:
         def decode() -> None:
             """Only a name for Numba to attach `emit` to."""
 
-        register(decode, emit, lambda *_: signature(types.Tuple(kinds), *[types.int64] * 3))
+        register(decode, emit, lambda *_: signature(types.Tuple(kinds), *[types.int64] * 4))
         return decode
 
 
@@ -195,7 +197,7 @@ def _numba_type(hint: Any, words: list[int], integers: list[Any]) -> Any:
     return types.int64 if hint is Unit else types.float32 if hint is float else integers[0]
 
 
-def _argument(hint: Any, kind: Any, words: list[Any], unit: Any, row: Any) -> Any:
+def _argument(hint: Any, kind: Any, words: list[Any], thread: Any, unit: Any, row: Any) -> Any:
     emit = builder.get()
     if hint is Unit:
         return unit
@@ -204,7 +206,8 @@ def _argument(hint: Any, kind: Any, words: list[Any], unit: Any, row: Any) -> An
     if hint is Core:
         return _packed(kind, [row, emit.mul(unit, I64(LANES))])
     if hint in (Local, Slab):
-        address, row_bytes, panel_bytes, _ = words
+        address, row_bytes, panel_bytes, thread_bytes, _ = words
+        address = emit.add(address, emit.mul(thread, thread_bytes))
         if hint is Local:
             address = emit.add(emit.add(address, emit.mul(unit, panel_bytes)), emit.mul(row, row_bytes))
         return cgutils.pack_array(emit, [address, row_bytes, panel_bytes])

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from waferscale.wafer.kernels.compiler import Kernel, Known, helper
 from waferscale.wafer.kernels.maths import normal_cdf, sqrt, tanh, times_sigmoid
-from waferscale.wafer.kernels.simd import at_least, at_most, fma, splat
+from waferscale.wafer.kernels.simd import at_least, at_most, fma, pair_of, splat
 from waferscale.wafer.kernels.vectors import Vec
-from waferscale.wafer.kernels.views import Local, at, load, prefetch_at, present, store
+from waferscale.wafer.kernels.views import Local, View, at, load, prefetch_at, present, store
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_swiglu")
 _SILU, _GELU, _GELU_TANH, _RELU, _RELU2, _CLAMPED_SWIGLU = range(len(ACTIVATIONS))
@@ -16,10 +16,17 @@ _AHEAD = 64
 """Elements to fetch ahead, in the kernels that are the first to touch a panel's buffer for a long while."""
 
 
+@helper
+def fill_zeros(target: View, elements: int) -> None:
+    for i in range(0, elements - 1, 2):
+        store(target, i, pair_of(0.0, 0.0))
+    if elements & 1:
+        store(target, elements - 1, 0.0)
+
+
 @Kernel
 def clear(target: Local, elements: int) -> None:
-    for i in range(elements):
-        store(target, i, 0.0)
+    fill_zeros(target, elements)
 
 
 @Kernel

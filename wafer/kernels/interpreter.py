@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import get_num_threads, int64, njit, prange
+from numba import config, get_num_threads, int64, njit, prange
 
 from waferscale.wafer.ir.memory import Ints
 from waferscale.wafer.jit_cache import with_disk_cache
@@ -37,6 +37,7 @@ The rest is read only from the first instruction of a task.
 - ROUNDS, BACK: it ends a loop, which goes back this many words until it has run this many rounds.
 """
 
+MOST_THREADS: int = config.NUMBA_NUM_THREADS
 _WORK_FOR_THREADS = 20_000  # below this, waking a thread takes longer than the work
 _WORK_BETWEEN_SIGNALS = 50_000_000
 _THROTTLE = ThreadThrottle()
@@ -45,9 +46,9 @@ _APART = 2 * CACHE_LINE_BYTES
 
 
 @primitive
-def _call(function: int, words: int, unit: int, top: int, bottom: int) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [I64] * 4)
-    builder.get().call(builder.get().inttoptr(function, kind.as_pointer()), [words, unit, top, bottom])
+def _call(function: int, words: int, thread: int, unit: int, top: int, bottom: int) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [I64] * 5)
+    builder.get().call(builder.get().inttoptr(function, kind.as_pointer()), [words, thread, unit, top, bottom])
 
 
 def _shared(address: int) -> Any:
@@ -97,14 +98,14 @@ def _update(table: int, index: int, value: int) -> None:
 
 
 @helper
-def _run(task: int, unit: int) -> None:
+def _run(task: int, thread: int, unit: int) -> None:
     here = task
     while here < task + 8 * word(task, TASK):
         hits = word(word(here, HITS), 0) if word(here, HITS) else 1
         if hits and (not word(here, ONLY) or word(word(here, ONLY), unit)):
             if word(here, ROWS):
                 _update(here, word(here, ROWS), hits)
-            _call(word(here, FUNCTION), here + 8 * HEADER, unit, word(here, TOP), word(here, BOTTOM))
+            _call(word(here, FUNCTION), here + 8 * HEADER, thread, unit, word(here, TOP), word(here, BOTTOM))
         here += 8 * word(here, LENGTH)
 
 
@@ -127,7 +128,7 @@ def _work(thread: int, threads: int, board: int, task: int, stop: int, turn: int
                 if taken < 0:
                     break
                 _update(turn, 0, round_)
-                _run(task, first + taken)
+                _run(task, thread, first + taken)
                 finished += 1
         if finished:
             _atomic_add(board, finished)

@@ -4,13 +4,21 @@ from typing import NamedTuple
 
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import helper
-from waferscale.wafer.kernels.simd import every_lane, lanes_in, select
-from waferscale.wafer.kernels.vectors import Mask, Vec
-from waferscale.wafer.kernels.views import View, fills_row, load, load_pair, set_word, store, store_where, word
+from waferscale.wafer.kernels.simd import every_lane, lanes_in
+from waferscale.wafer.kernels.vectors import Mask
+from waferscale.wafer.kernels.views import (
+    View,
+    fills_row,
+    group_of,
+    load,
+    load_pair,
+    set_word,
+    store,
+    store_where,
+    word,
+)
 
 LANE_BITS = LANES.bit_length() - 1
-COMBINES = ("copy", "sum", "max")
-COPY, _SUM, _MAX = range(len(COMBINES))
 
 
 class Lines(NamedTuple):
@@ -47,6 +55,13 @@ def lanes_of(lines: Lines, first: int, stop: int) -> Mask:
     for line in range(first, stop, lines.step):
         bits |= 1 << (line & LANES - 1)
     return lanes_in(bits)
+
+
+@helper
+def core_of(slab: View, lines: Lines, line: int, place: int) -> tuple[View, int]:
+    """The group and the lane of a line's core."""
+    row, column = (place, line) if lines.along_y else (line, place)
+    return group_of(slab, column >> LANE_BITS, row), column & LANES - 1
 
 
 @helper
@@ -87,21 +102,14 @@ def runs_of(source: View, target: View, rows: int, elements: int) -> tuple[int, 
 
 
 @helper
-def combined(own: Vec, value: Vec, combine: int) -> Vec:
-    if combine == _MAX:
-        return select(value > own, value, own)
-    return value + own if combine == _SUM else value
-
-
-@helper
-def deliver(source: View, target: View, elements: int, receivers: Mask, combine: int) -> None:
+def deliver(source: View, target: View, elements: int, receivers: Mask) -> None:
     """Deliver one message down each of some columns of a panel."""
     last = elements - 1
     if every_lane(receivers):
         for i in range(0, last, 2):
-            store(target, i, combined(load_pair(target, i), load_pair(source, i), combine))
+            store(target, i, load_pair(source, i))
     else:
         for i in range(0, last, 2):
-            store_where(target, i, receivers, combined(load_pair(target, i), load_pair(source, i), combine))
+            store_where(target, i, receivers, load_pair(source, i))
     if elements & 1:
-        store_where(target, last, receivers, combined(load(target, last), load(source, last), combine))
+        store_where(target, last, receivers, load(source, last))

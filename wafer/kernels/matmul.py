@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import Core, Kernel, ZeroOrOne, helper
+from waferscale.wafer.kernels.elementwise import fill_zeros
 from waferscale.wafer.kernels.selection import Choice, held_expert
 from waferscale.wafer.kernels.simd import any_lane, equal, lane_numbers, lane_of, select, splat
 from waferscale.wafer.kernels.tiles import Matrix, multiply
@@ -18,6 +19,13 @@ class Blocks(NamedTuple):
     sources: ZeroOrOne
     targets: ZeroOrOne
     accumulate: ZeroOrOne
+
+
+class Filled(NamedTuple):
+    """Beyond so many rows and columns of a stage, a tile is all padding."""
+
+    rows: int
+    columns: int
 
 
 @helper
@@ -38,16 +46,15 @@ class Bias(NamedTuple):
 
 
 @helper
-def _add_bias(core: Core, biases: View, bias: Bias, first: int, outputs: int, gate: Vec, y: View, rows: int) -> None:
-    """Add to each row of partial sums this core's part of the `outputs` biases from number `first` on."""
+def _add_bias(core: Core, biases: View, bias: Bias, first: int, outputs: int, gate: Vec, y: View) -> None:
+    """Add to a row of partial sums this core's part of the `outputs` biases from number `first` on."""
     for lane in range(0 if not present(biases) else 1 if bias.along_y else LANES):
         start = (core.row if bias.along_y else core.column + lane) * bias.size
         for j in range(max(start, first), min(start + bias.size, first + outputs)):
             value = load(biases, j - start) * gate
             if not bias.along_y:
                 value = select(equal(lane_numbers(), lane), value, 0.0)
-            for i in range(j - first, rows * outputs, outputs):
-                store(y, i, load(y, i) + value)
+            store(y, j - first, load(y, j - first) + value)
 
 
 @Kernel
@@ -62,12 +69,19 @@ def linear(
     biases: Local,
     bias: Bias,
     target: Local,
+    target_width: int,
+    filled: Filled,
     blocks: Blocks,
 ) -> None:
     x = block_in_turn(source, blocks.turn, blocks.sources, rows * width)
-    y = block_in_turn(target, blocks.turn, blocks.targets, rows * matrix.outputs)
-    multiply(x, width, weights, scales, matrix, 1.0, y, matrix.outputs, rows, blocks.accumulate != 0)
-    _add_bias(core, biases, bias, 0, matrix.outputs, splat(1.0), y, rows)
+    y = block_in_turn(target, blocks.turn, blocks.targets, rows * target_width)
+    if core.row < filled.rows and core.column < filled.columns:
+        multiply(x, width, weights, scales, matrix, 1.0, y, target_width, rows, blocks.accumulate != 0)
+    elif not blocks.accumulate:
+        for t in range(rows):
+            fill_zeros(at(y, t * target_width), matrix.outputs)
+    for t in range(rows if present(biases) else 0):
+        _add_bias(core, biases, bias, 0, matrix.outputs, splat(1.0), at(y, t * target_width))
 
 
 @helper
@@ -99,7 +113,7 @@ def expert_up(
                 x, y = at(source, t * width), at(target, hit * matrix.outputs)
                 gate = load(route, t * choice.width + rank) if weighted else splat(1.0)
                 _expert(expert, x, weights, scales, matrix, gate, y, False)
-                _add_bias(core, biases, bias, expert * matrix.outputs, matrix.outputs, splat(1.0), y, 1)
+                _add_bias(core, biases, bias, expert * matrix.outputs, matrix.outputs, splat(1.0), y)
                 hit += 1
 
 
@@ -121,14 +135,13 @@ def expert_down(
     hit = 0
     for t in range(choice.tokens):
         y = at(target, t * matrix.outputs)
-        for i in range(matrix.outputs):
-            store(y, i, 0.0)
+        fill_zeros(y, matrix.outputs)
         for rank in range(choice.chosen):
             expert = held_expert(route, choice, t, rank)
             if expert >= 0:
                 gate = load(route, t * choice.width + rank) if weighted else splat(1.0)
                 _expert(expert, at(source, hit * width), weights, scales, matrix, gate, y, True)
-                _add_bias(core, biases, bias, expert * matrix.outputs, matrix.outputs, gate, y, 1)
+                _add_bias(core, biases, bias, expert * matrix.outputs, matrix.outputs, gate, y)
                 hit += 1
 
 
@@ -150,8 +163,7 @@ def lookup(
     for t in range(rows):
         y = at(found, t * matrix.inputs)
         if not blocks.accumulate:
-            for i in range(matrix.inputs):
-                store(y, i, 0.0)
+            fill_zeros(y, matrix.inputs)
         own = load(ids, t) - first_id
         owned = (own >= 0.0) & (own < matrix.outputs)
         if not any_lane(owned):
@@ -172,8 +184,7 @@ def reshard(
     x = block_in_turn(source, blocks.turn, blocks.sources, rows * width)
     y = block_in_turn(target, blocks.turn, blocks.targets, rows * size)
     if not blocks.accumulate:
-        for i in range(rows * size):
-            store(y, i, 0.0)
+        fill_zeros(y, rows * size)
     for lane in range(LANES):
         held, wanted = (core.row, core.column + lane) if along_y else (core.column + lane, core.row)
         shift = start + held * width - wanted * size

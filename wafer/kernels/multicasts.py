@@ -6,7 +6,6 @@ from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.attention import Tokens
 from waferscale.wafer.kernels.compiler import Kernel, Unit, helper
 from waferscale.wafer.kernels.lines import (
-    COPY,
     LANE_BITS,
     Lines,
     count,
@@ -18,15 +17,20 @@ from waferscale.wafer.kernels.lines import (
     share_of,
     table_of,
 )
-from waferscale.wafer.kernels.simd import lane_numbers, pair_of
+from waferscale.wafer.kernels.loops import blocks, loop
+from waferscale.wafer.kernels.primitives import primitive
+from waferscale.wafer.kernels.simd import every_lane, lane_numbers, pair_of
+from waferscale.wafer.kernels.vectors import I64, Vec, in_pairs, shuffle
 from waferscale.wafer.kernels.views import (
     Slab,
     View,
     at,
+    beside,
     bits_of,
     get,
     group_of,
     load,
+    load_pair,
     prefetch_at,
     put,
     set_word,
@@ -39,11 +43,24 @@ _AHEAD = 128
 """Elements between those that are written and those whose cache line is being fetched."""
 
 
+@primitive
+def _spread(source: View, group: View) -> None:
+    """Copy each of sixteen values that lie side by side to all eight cores."""
+    values = load_pair(source, I64(0)).value
+    with in_pairs():
+        for i in range(0, 2 * LANES, 2):
+            prefetch_at(group, I64(i + _AHEAD))
+            store(group, I64(i), Vec(shuffle(values, values, [i] * LANES + [i + 1] * LANES)))
+
+
 @helper
 def _copy_to_group(source: View, start: int, step: int, group: View, first: int, stop: int, elements: int) -> None:
     """Every `step`-th value in memory from `start` on, to those lanes of a group that lie from `first` up to `stop`."""
     if first <= 0 and stop >= LANES:
-        for i in range(0, elements - 1, 2):
+        whole = elements & -2 * LANES if step == 1 else 0
+        for i in range(0, whole, 2 * LANES):
+            _spread(beside(source, start + i), at(group, i))
+        for i in range(whole, elements - 1, 2):
             prefetch_at(group, i + _AHEAD)
             store(group, i, pair_of(get(source, 0, start + i * step), get(source, 0, start + (i + 1) * step)))
         if elements & 1:
@@ -52,6 +69,16 @@ def _copy_to_group(source: View, start: int, step: int, group: View, first: int,
         inside = (lane_numbers() >= first) & (lane_numbers() < stop)
         for i in range(elements):
             store_where(group, i, inside, get(source, 0, start + i * step))
+
+
+@primitive
+def _copy_down(source: View, top: View, rows: int, elements: int) -> None:
+    """Copy to the same columns of some rows. A block of elements stays in registers all the way down."""
+    for block in blocks(elements, (16, 8, 4, 2, 1)):
+        values = [(load_pair if len(block) > 1 else load)(source, i) for i in block[::2]]
+        with loop(I64(0), rows) as row, in_pairs(len(block) > 1):
+            for i, value in zip(block[::2], values, strict=True):
+                store(group_of(top, I64(0), row), i, value)
 
 
 @Kernel
@@ -63,11 +90,14 @@ def multicast_along_y(
     active = lanes_of(lines, first, stop)
     for number in range(lines.messages if first < stop else 0):
         sender, sent, begin, end = message_of(table_of(lines, first), number)
-        for receiver in range(begin, end):
-            for piece in range(pieces):
-                x = at(group_of(source, unit, sender), (sent * rows + piece) * source_width)
-                y = at(group_of(target, unit, receiver), piece * target_width)
-                deliver(x, y, elements, active, COPY)
+        for piece in range(pieces):
+            x = at(group_of(source, unit, sender), (sent * rows + piece) * source_width)
+            y = at(group_of(target, unit, begin), piece * target_width)
+            if every_lane(active):
+                _copy_down(x, y, end - begin, elements)
+            else:
+                for row in range(end - begin):
+                    deliver(x, group_of(y, 0, row), elements, active)
     count(lines, first, stop, rows * width * bits_of(source))
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, NewType, TypeVar, get_type_hints
 
 from llvmlite import ir
 from numba import types
@@ -34,6 +34,8 @@ from waferscale.wafer.kernels.vectors import (
 )
 
 F = TypeVar("F", bound=Callable[..., Any])
+Constant = NewType("Constant", int)
+"""A kernel is compiled once for each value of it, and a primitive gets it as a Python number."""
 
 
 def _numba_type(name: str, element: Any, count: int) -> Any:
@@ -89,13 +91,15 @@ def register(key: Any, emit: Callable[..., Any], typer: Callable[..., Any], *pat
 
 
 def _parameter_type(hint: Any, given: Any) -> Any:
-    if hint is int and isinstance(given, types.IntegerLiteral):
+    if hint in (int, Constant) and isinstance(given, types.IntegerLiteral):
         return given
     return SCALARS.get(hint) or (given if issubclass(hint, tuple) else hint.type_for(given))
 
 
 def _traced(hint: Any, value: Any, kind: Any) -> Any:
     """A number that is known while the kernel compiles becomes an LLVM constant."""
+    if hint is Constant:
+        return kind.literal_value
     if hint in SCALARS:
         return I64(kind.literal_value) if isinstance(kind, types.IntegerLiteral) else value
     if issubclass(hint, tuple):

@@ -6,15 +6,14 @@ Tiles are small and of any shape, so each size of block has a loop of its own. T
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from llvmlite import ir
 from numba.core import cgutils
 
 from waferscale.wafer.kernels import CACHE_LINE_BYTES, LANES
 from waferscale.wafer.kernels.compiler import Small, ZeroOrOne
+from waferscale.wafer.kernels.loops import blocks, choose, known, loop, plus
 from waferscale.wafer.kernels.primitives import primitive
 from waferscale.wafer.kernels.simd import first_of, fma, pair_of, second_of
 from waferscale.wafer.kernels.vectors import I1, I64, Vec, builder, has_feature, in_pairs, shuffle
@@ -50,41 +49,6 @@ class _Matmul:
     accumulate: bool
 
 
-def _plus(start: Any, count: Any, size: Any = 1) -> Any:
-    start, count, size = (I64(n) if isinstance(n, int) else n for n in (start, count, size))
-    return builder.get().add(start, builder.get().mul(count, size))
-
-
-def _known(number: Any) -> int | None:
-    return int(number.constant) if isinstance(number, ir.Constant) else None
-
-
-def _choose(a: Any, how: str, b: Any) -> Any:
-    return builder.get().select(builder.get().icmp_signed(how, a, b), a, b)
-
-
-@contextmanager
-def _loop(start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
-    with cgutils.for_range_slice(builder.get(), start, stop, I64(step)) as (index, _):
-        yield index
-
-
-def _blocks(total: Any, sizes: Sequence[int]) -> Iterator[list[Any]]:
-    """Emit the caller's loop body for blocks of the first size, and then for at most one block of each other size."""
-    if _known(total) == 1:
-        yield [I64(0)]
-        return
-    emit = builder.get()
-    done = emit.sub(total, emit.urem(total, I64(sizes[0])))
-    with _loop(I64(0), done, sizes[0]) as first:
-        yield [_plus(first, n) for n in range(sizes[0])]
-    for size in sizes[1:]:
-        fits = emit.icmp_signed("<=", _plus(done, size), total)
-        with emit.if_then(fits):
-            yield [_plus(done, n) for n in range(size)]
-        done = emit.select(fits, _plus(done, size), done)
-
-
 def _token_blocks() -> tuple[int, ...]:
     """A block has sums for four outputs of each token. Those of three tokens need the registers of AVX-512."""
     return (3, 2, 1) if has_feature("avx512f") else (1,)
@@ -95,20 +59,20 @@ def _input_groups(p: _Matmul, outputs: list[Any]) -> Iterator[tuple[Any, Any, li
     if p.scales.dtype == ABSENT:
         yield I64(0), p.matrix.inputs, [Vec.of(1.0)] * len(outputs)
         return
-    with _loop(I64(0), p.matrix.groups) as group:
-        start = _plus(0, group, p.matrix.group)
-        scales = [load(p.scales, _plus(group, output, p.matrix.groups)) for output in outputs]
-        yield start, _choose(_plus(start, p.matrix.group), "<", p.matrix.inputs), scales
+    with loop(I64(0), p.matrix.groups) as group:
+        start = plus(0, group, p.matrix.group)
+        scales = [load(p.scales, plus(group, output, p.matrix.groups)) for output in outputs]
+        yield start, choose(plus(start, p.matrix.group), "<", p.matrix.inputs), scales
 
 
-class _Sums:
+class Sums:
     """A block's sums, by output and token, which stay in registers."""
 
     def __init__(self, outputs: int, tokens: int) -> None:
         zero = Vec.of(0.0).value
         self._sums = [[cgutils.alloca_once_value(builder.get(), zero) for _ in range(tokens)] for _ in range(outputs)]
 
-    def add(self, weights: list[Vec], values: list[Vec]) -> None:
+    def add(self, weights: Sequence[Vec], values: Sequence[Vec]) -> None:
         emit = builder.get()
         for weight, own in zip(weights, self._sums, strict=True):
             for value, total in zip(values, own, strict=True):
@@ -120,7 +84,7 @@ class _Sums:
 
 def _write(p: _Matmul, tokens: list[Any], first: Any, results: list[list[Vec]]) -> None:
     """Store each token's results from output `first` on. All but the last of them are pairs."""
-    targets = [at(at(p.target, _plus(0, token, p.target_step)), first) for token in tokens]
+    targets = [at(at(p.target, plus(0, token, p.target_step)), first) for token in tokens]
     wide = results[0][0].value.type.count > LANES
     gate = pair_of(p.gate, p.gate) if wide else p.gate
     for target in targets if len(tokens) > 1 else ():  # The CPU does not follow several tokens' stores at once.
@@ -153,23 +117,23 @@ class _Fetcher:
 
     def __init__(self, weights: View, matrix: Matrix, rows: Any) -> None:
         emit, together = builder.get(), _token_blocks()[0]
-        sweeps = emit.udiv(_plus(together - 1, _choose(rows, ">", I64(1))), I64(together))
-        line = _plus(0, matrix.inputs, weights.element_bytes)
-        tile = _choose(_plus(0, line, matrix.outputs), ">", I64(1))
-        below = _plus(0, emit.udiv(_plus(_AHEAD_BYTES - 1, tile), tile), weights.row_bytes)
+        sweeps = emit.udiv(plus(together - 1, choose(rows, ">", I64(1))), I64(together))
+        line = plus(0, matrix.inputs, weights.element_bytes)
+        tile = choose(plus(0, line, matrix.outputs), ">", I64(1))
+        below = plus(0, emit.udiv(plus(_AHEAD_BYTES - 1, tile), tile), weights.row_bytes)
         large = emit.and_(emit.icmp_signed(">", tile, I64(4 * _AHEAD_BYTES)), emit.icmp_signed("==", sweeps, I64(1)))
-        distance = emit.select(large, _choose(_plus(0, line, 4), ">", I64(_AHEAD_BYTES)), below)
+        distance = emit.select(large, choose(plus(0, line, 4), ">", I64(_AHEAD_BYTES)), below)
         distance = emit.select(emit.icmp_signed("==", matrix.output_step, matrix.inputs), distance, I64(0))
         self._next = cgutils.alloca_once_value(emit, emit.add(weights.address, distance))
-        self._sixty_fourths = emit.udiv(_plus(63, sweeps), sweeps)
+        self._sixty_fourths = emit.udiv(plus(63, sweeps), sweeps)
         self._element_bytes = weights.element_bytes
 
     def use(self, elements: int) -> None:
         emit, size = builder.get(), elements * self._element_bytes
         address = emit.load(self._next)
         for offset in range(0, size, CACHE_LINE_BYTES):
-            prefetch(_plus(address, offset))
-        emit.store(emit.add(address, emit.lshr(_plus(63, self._sixty_fourths, size), I64(6))), self._next)
+            prefetch(plus(address, offset))
+        emit.store(emit.add(address, emit.lshr(plus(63, self._sixty_fourths, size), I64(6))), self._next)
 
 
 def _two_inputs(views: Sequence[View], i: Any, odd: bool) -> list[Vec]:
@@ -178,8 +142,8 @@ def _two_inputs(views: Sequence[View], i: Any, odd: bool) -> list[Vec]:
 
 
 def _input_pairs(start: Any, stop: Any) -> Iterator[tuple[Any, bool]]:
-    emit, last = builder.get(), _plus(stop, -1)
-    with _loop(start, last, 2) as i:
+    emit, last = builder.get(), plus(stop, -1)
+    with loop(start, last, 2) as i:
         yield i, False
     with emit.if_then(emit.trunc(emit.sub(stop, start), I1)):
         yield last, True
@@ -191,14 +155,14 @@ def _sweep(p: _Matmul, tokens: list[Any], fetcher: _Fetcher) -> None:
     Each sum takes its even inputs in order, and its odd ones, so the shape of a block changes no result. If the inputs
     are few and known, they stay in registers, and there is no loop over them.
     """
-    sources = [at(p.source, _plus(0, token, p.source_step)) for token in tokens]
-    inputs = _known(p.matrix.inputs) if p.scales.dtype == ABSENT or _known(p.matrix.groups) == 1 else None
+    sources = [at(p.source, plus(0, token, p.source_step)) for token in tokens]
+    inputs = known(p.matrix.inputs) if p.scales.dtype == ABSENT or known(p.matrix.groups) == 1 else None
     unrolled = [(I64(i), i + 1 == inputs) for i in range(0, inputs or 0, 2)]
     held = [_two_inputs(sources, *each) for each in unrolled]
-    for outputs in _blocks(p.matrix.outputs, (2, 1) if unrolled else (4, 2, 1)):
-        rows = [at(p.weights, _plus(0, output, p.matrix.output_step)) for output in outputs]
+    for outputs in blocks(p.matrix.outputs, (2, 1) if unrolled else (4, 2, 1)):
+        rows = [at(p.weights, plus(0, output, p.matrix.output_step)) for output in outputs]
         with in_pairs():
-            sums = _Sums(len(outputs), len(tokens))
+            sums = Sums(len(outputs), len(tokens))
         for start, stop, scales in _input_groups(p, outputs):
             twice = [pair_of(scale, scale) for scale in scales]
             fetcher.use(len(rows) * (inputs or 0))
@@ -226,7 +190,7 @@ def multiply(
     """target[t] = `gate` x (weights @ source[t]), for a matrix whose `input_step` is one."""
     p = _Matmul(source, source_step, weights, scales, matrix, Vec.of(gate), target, target_step, accumulate)
     fetcher = _Fetcher(weights, matrix, rows)
-    for tokens in _blocks(rows, _token_blocks()):
+    for tokens in blocks(rows, _token_blocks()):
         _sweep(p, tokens, fetcher)
 
 
@@ -244,13 +208,13 @@ def multiply_transposed(
 ) -> None:
     """As `multiply`, for a matrix with no scales whose `output_step` is one. Each sum takes its inputs in order."""
     p = _Matmul(source, source_step, weights, absent(), matrix, Vec.of(gate), target, target_step, accumulate)
-    for tokens in _blocks(rows, _token_blocks()):
-        for outputs in _blocks(matrix.outputs, (8, 4, 2, 1)):
-            sources, wide = [at(source, _plus(0, token, source_step)) for token in tokens], len(outputs) > 1
+    for tokens in blocks(rows, _token_blocks()):
+        for outputs in blocks(matrix.outputs, (8, 4, 2, 1)):
+            sources, wide = [at(source, plus(0, token, source_step)) for token in tokens], len(outputs) > 1
             with in_pairs(wide):
-                sums = _Sums(len(outputs[::2]), len(tokens))
-            with _loop(I64(0), matrix.inputs) as i:
+                sums = Sums(len(outputs[::2]), len(tokens))
+            with loop(I64(0), matrix.inputs) as i:
                 values = [pair_of(x, x) if wide else x for x in (load(x, i) for x in sources)]
                 with in_pairs(wide):
-                    sums.add([load(weights, _plus(output, i, matrix.input_step)) for output in outputs[::2]], values)
+                    sums.add([load(weights, plus(output, i, matrix.input_step)) for output in outputs[::2]], values)
             _write(p, tokens, outputs[0], [sums.of_token(token) for token in range(len(tokens))])

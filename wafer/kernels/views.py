@@ -189,9 +189,8 @@ def temporary(like: View, elements: int) -> View:
     return View(builder.get().insert_value(like.value, builder.get().ptrtoint(room, I64), 0), like.kind)
 
 
-@primitive
-def transpose(source: View, target: View, step: int) -> None:
-    """Sixteen elements of each of eight cores become one pair of vectors for each core, `step` vectors apart.
+def transposed(source: View) -> list[Any]:
+    """Sixteen elements of each of eight cores become one raw pair of vectors for each core.
 
     Pair n holds elements 2n and 2n + 1, so a core gets its even elements and then its odd ones.
     """
@@ -201,8 +200,14 @@ def transpose(source: View, target: View, step: int) -> None:
         low = [2 * LANES + place - bit if place & bit else place for place in range(2 * LANES)]
         high = [2 * LANES + place if place & bit else place + bit for place in range(2 * LANES)]
         pairs = [shuffle(pairs[n & ~bit], pairs[n | bit], high if n & bit else low) for n in range(LANES)]
-    for lane, value in enumerate(pairs):
-        _write(at(target, builder.get().mul(step, I64(lane))).address, value)
+    return pairs
+
+
+@primitive
+def transpose(source: View, target: View) -> None:
+    """Store the `transposed` pairs one after another."""
+    for lane, value in enumerate(transposed(source)):
+        _write(at(target, I64(2 * lane)).address, value)
 
 
 def prefetch(address: Any) -> None:

@@ -1,0 +1,164 @@
+"""Encodes the steps that send messages, with the tables that their kernels follow and the tallies that they write."""
+
+from functools import lru_cache
+from math import gcd
+
+import numpy as np
+
+from waferscale.wafer.executor import patterns
+from waferscale.wafer.executor.assembler import ALONE, Assembler, PassAddress, Units
+from waferscale.wafer.executor.counters import Account, BetweenStages, OnLines
+from waferscale.wafer.executor.patterns import MessageTable
+from waferscale.wafer.executor.sram import panels
+from waferscale.wafer.ir.memory import Buffer, Ints, cdiv
+from waferscale.wafer.ir.program import Program
+from waferscale.wafer.ir.steps import (
+    KVScatter,
+    Transfer,
+)
+from waferscale.wafer.ir.steps.transfer import messages as messages_of
+from waferscale.wafer.kernels import LANES, elementwise, messages, multicasts, reductions
+from waferscale.wafer.kernels.attention import Tokens
+from waferscale.wafer.kernels.lines import Lines
+from waferscale.wafer.kernels.multicasts import Side
+from waferscale.wafer.kernels.trees import COMBINES, tree_number
+
+_LEAST_UNIT_ELEMENTS, _UNITS = 96, 8
+
+
+def _rows_together(elements: int, rows: int) -> int:
+    """The rows in a unit of messages along x: enough for a long loop, and a whole number of transposed blocks."""
+    least = 2 * LANES // gcd(elements, 2 * LANES) if elements < _LEAST_UNIT_ELEMENTS else 1
+    return int(max(cdiv(_LEAST_UNIT_ELEMENTS, least * elements), rows // (least * _UNITS))) * least
+
+
+def _work(lines: Lines, elements: int) -> int:
+    return len(range(lines.start, lines.stop, lines.step)) * lines.messages * (elements + 4)
+
+
+@lru_cache(maxsize=256)
+def _tree(pattern: MessageTable) -> int:
+    return tree_number(pattern.table[0, :, ::2].tolist())
+
+
+class Communication:
+    def __init__(self, program: Program, code: Assembler, tallies: list[tuple[Account, Ints]]) -> None:
+        self._program, self._code, self._tallies = program, code, tallies
+        self._regions = code.sram.regions
+        self._placed: dict[tuple[int, MessageTable, range], tuple[int, int]] = {}
+
+    def clear(self, buffer: Buffer) -> None:
+        self._code.on_cores(buffer.stage, elementwise.clear, buffer.elements, buffer, buffer.elements)
+
+    def _place(self, pattern: MessageTable, source: Buffer, target: Buffer, only: range | None) -> tuple[Units, Lines]:
+        """A pattern on all lines of a stage or `only` some, and its units. Steps alike in both share a tally."""
+        stage, along_y = source.stage, pattern.axis == "y"
+        region = self._regions[stage]
+        cores, available = (region.rows, region.columns) if along_y else (region.columns, region.rows)
+        only = only or range(available)
+        variants, size, _ = pattern.table.shape
+        by_line, by_round = pattern.varies == "by line", pattern.varies == "by round"
+        key = stage, pattern, only
+        if key not in self._placed:
+            if only.stop > available or pattern.cores > cores:
+                raise ValueError(f"a message in stage {self._program.stages[stage].name} would leave its rectangle")
+            tally = np.zeros((variants if by_round else 1, only.stop), np.int64)
+            self._tallies.append((OnLines(region, pattern), tally))
+            self._placed[key] = self._code.keep(pattern.table), PassAddress(tally)
+        table, tally_address = self._placed[key]
+        if along_y or pattern.multicast:
+            share, units = LANES, self._code.panels_of(stage)
+        else:
+            # A row of one buffer can share host memory with another row of an earlier one, so a task keeps to its own.
+            share = _rows_together(source.elements, only.stop)
+            units = Units(cdiv(only.stop, share), (source, target, only))
+        return units, Lines(
+            *(table, variants, size, by_line, by_round, along_y, only.start, only.stop, only.step, share),
+            *(self._code.turn, tally_address, 8 * self._program.hardware.wavelet_bytes),
+        )
+
+    def send(
+        self, pattern: MessageTable, source: Buffer, target: Buffer, rows: int, only: range, ring: int = 0
+    ) -> None:
+        units, lines = self._place(pattern, source, target, only)
+        if not lines.messages:
+            return
+        work, ends = _work(lines, rows * source.width), (rows, lines, source, source.width, target, target.width)
+        if lines.along_y and not lines.by_line:
+            self._code.emit(messages.send_along_y, units, work // LANES, *ends, ring)
+        elif pattern.varies == "never":
+            bundles = self._code.keep(pattern.bundles), len(pattern.bundles)
+            self._code.emit(messages.shift_along_x, units, work // 2, *ends, ring, *bundles)
+        else:
+            self._code.emit(messages.send, units, work, *ends, ring)
+
+    def reduce(self, pattern: MessageTable, buffer: Buffer, rows: int, only: range | None, combine: str) -> None:
+        units, lines = self._place(pattern, buffer, buffer, only)
+        if not lines.messages:
+            return
+        emit, region, work = self._code.emit, self._regions[buffer.stage], _work(lines, rows * buffer.width)
+        each_run = lines.messages // pattern.runs
+        if combine == "topk":
+            emit(reductions.merge, units, 2 * work, rows, buffer.width, lines, buffer, pattern.cores, each_run)
+            return
+        common = rows, lines, buffer, buffer.width, COMBINES.index(combine)
+        hot = pattern.varies == "never" and self._code.is_hot(panels(region) * region.rows)
+        if lines.along_y and hot and pattern.runs == 1:
+            emit(reductions.reduce_tree_along_y, units, work // LANES, *common, _tree(pattern))
+        elif lines.along_y:
+            emit(reductions.reduce_along_y, units, work // LANES, *common)
+        elif hot:
+            emit(reductions.reduce_tree_along_x, units, work // 2, *common, each_run, _tree(pattern))
+        else:
+            emit(reductions.reduce_along_x, units, work // 2, *common, each_run, cdiv(pattern.cores, LANES))
+
+    def multicast(
+        self, pattern: MessageTable, source: Buffer, target: Buffer, rows: int, width: int, only: range | None
+    ) -> None:
+        units, lines = self._place(pattern, source, target, only)
+        common, sender, receivers = (rows, width, lines), (source, source.width), (target, target.width)
+        each = rows * width + 4
+        if lines.along_y:
+            work = min(units.total, len(only) if only else units.total) * pattern.cores * each
+            self._code.emit(multicasts.multicast_along_y, units, work, *common, *sender, *receivers)
+            return
+        links, count = self._code.links(lines.messages * lines.stop * rows * width), lines.stop - lines.start
+        self._code.emit(multicasts.launch_along_x, units, lines.messages * count * each, *common, *sender, links)
+        self._code.barrier()
+        region = self._regions[target.stage]
+        if (count, pattern.cores, rows * width) == (region.rows, region.columns, target.elements):
+            self._code.forget(target)
+        self._code.emit(multicasts.receive_along_x, units, units.total * count * each, *common, links, *receivers)
+
+    def kv_scatter(self, step: KVScatter, facts: Tokens) -> None:
+        source, target, tokens, rows = step.source, step.target, facts.total, self._regions[step.stage].rows
+        sharding = source.token_sharding
+        if not (sharding and sharding.axis == "y" and tokens <= sharding.blocks * sharding.block):
+            raise ValueError(f"{source.name} must shard the tokens of the pass along y")
+        if target.tokens < cdiv(tokens, rows) or target.width > source.width - step.offset:
+            raise ValueError(f"{target.name} is too small for what is scattered")
+        units, lines = self._place(patterns.scattering(sharding, tokens, rows), source, target, None)
+        ends = source, source.width, step.offset, target, target.width
+        self._code.emit(multicasts.kv_scatter, units, units.total * tokens * target.width, facts, lines, *ends)
+
+    def transfer(self, step: Transfer) -> None:
+        source, target = step.source, step.target
+        here, there = self._regions[source.stage], self._regions[target.stage]
+        if target.stage != source.stage + 1:
+            raise ValueError(f"{source.name} must go to the next stage")
+        sent = messages_of(step, here, there, self._program.tokens)
+        sides = []
+        for end, buffer in ((sent.source, source), (sent.target, target)):
+            if (end.slot + sent.tokens).max() > buffer.tokens or (end.offset + sent.elements).max() > buffer.width:
+                raise ValueError(f"{buffer.name} is too small for what is transferred")
+            table = np.stack([end.row, end.column, end.slot, end.offset], axis=1)
+            sides.append(Side(self._code.keep(table), buffer.width))
+        tally = np.zeros(len(sent.tokens), np.int64)
+        self._tallies.append((BetweenStages(here, there, sent), tally))
+        self.clear(target)
+        sizes = self._code.keep(np.stack([sent.tokens, sent.elements], axis=1))
+        work, ends = panels(there) * there.rows * target.elements, (source, sides[0], target, sides[1])
+        counting = PassAddress(tally), 8 * self._program.hardware.wavelet_bytes
+        self._code.emit(
+            multicasts.transfer, ALONE, work, len(tally), sizes, *ends, sent.fan_out * there.columns, *counting
+        )
