@@ -20,8 +20,6 @@ from waferscale.wafer.ir.program import Program
 if TYPE_CHECKING:
     from waferscale.wafer.executor import Machine, Outcome
 
-_PASSES_AT_A_TIME = 8
-
 
 @dataclass(frozen=True)
 class Decoded:
@@ -76,10 +74,10 @@ def prefill(machine: Machine, phase: Phase, sequence: int, ids: Sequence[int]) -
     """Run a `prefill_phase` of these ids, a few passes at a time, and yield each."""
     start = 0
     for run in phase.passes:
-        size = run.program.tokens
+        size, together = run.program.tokens, machine.most_together(run.program)
         chunks = [range(first, first + size) for first in range(start, start + run.count * size, size)]
         inputs = [(ids[chunk.start : chunk.stop], [sequence] * size, chunk) for chunk in chunks]
-        for first in range(0, run.count, _PASSES_AT_A_TIME):
-            for outcome in machine.run_together(run.program, inputs[first : first + _PASSES_AT_A_TIME]):
+        for first in range(0, run.count, together):
+            for outcome in machine.run_together(run.program, inputs[first : first + together]):
                 yield run.program, outcome
         start += run.count * size

@@ -114,6 +114,7 @@ class Assembler:
         self.turn = self._turn.ctypes.data
         """The address of the round of the loop that is running."""
         self._views: dict[Buffer | None, ViewWords] = {None: ViewWords(0, 0, 0, 0, DTYPES.index(ABSENT))}
+        self._panels = [Units(panels(region), stage) for stage, region in enumerate(sram.regions)]
         self._tables: list[NDArray[Any]] = []
         self._taking_part: dict[tuple[int, frozenset[int]], int] = {}
         self.instructions: list[Instruction] = []
@@ -134,7 +135,7 @@ class Assembler:
         return self._views[buffer]
 
     def panels_of(self, stage: int) -> Units:
-        return Units(panels(self.sram.regions[stage]), stage)
+        return self._panels[stage]
 
     def is_hot(self, groups: int) -> bool:
         return self.reused and groups >= _HOT_GROUPS
@@ -143,13 +144,13 @@ class Assembler:
         self, stage: int, kernel: Kernel, cost: int, *arguments: Argument, roots_of: Group | None = None
     ) -> None:
         """`cost` is roughly the vector operations on a group. A root's whole group runs, but only its lane counts."""
-        units = self.panels_of(stage)._replace(rows=range(self.sram.regions[stage].rows))
-        working = units.total
+        total, rows, only = self._panels[stage].total, range(self.sram.regions[stage].rows), None
         if roots_of and roots_of.axis == "y":
-            units = units._replace(rows=range(roots_of.roots.start, roots_of.roots.stop))
+            rows = range(roots_of.roots.start, roots_of.roots.stop)
         elif roots_of:
-            units, working = units._replace(only=_root_panels(roots_of)), min(working, roots_of.runs)
-        self.emit(kernel, units, working * len(units.rows) * (cost + 8), *arguments)
+            only = _root_panels(roots_of)
+        work = (len(only) if only else total) * len(rows) * (cost + 8)
+        self.emit(kernel, Units(total, stage, rows, only), work, *arguments)
 
     def links(self, values: int) -> ViewWords:
         """A view of room for so many values in flight. Two take turns, as one may still be arriving."""

@@ -45,36 +45,37 @@ class Communication:
     def __init__(self, program: Program, code: Assembler, tallies: list[tuple[Account, Ints]]) -> None:
         self._program, self._code, self._tallies = program, code, tallies
         self._regions = code.sram.regions
-        self._placed: dict[tuple[int, MessageTable, range], tuple[int, int]] = {}
+        self._placed: dict[tuple[int, MessageTable, range | None], Lines] = {}
 
     def clear(self, buffer: Buffer) -> None:
         self._code.on_cores(buffer.stage, elementwise.clear, buffer.elements, buffer, buffer.elements)
 
     def _place(self, pattern: MessageTable, source: Buffer, target: Buffer, only: range | None) -> tuple[Units, Lines]:
         """A pattern on all lines of a stage or `only` some, and its units. Steps alike in both share a tally."""
-        stage, along_y = source.stage, pattern.axis == "y"
-        region = self._regions[stage]
+        key = source.stage, pattern, only
+        if key not in self._placed:
+            self._placed[key] = self._lines(*key)
+        lines = self._placed[key]
+        if lines.along_y or pattern.multicast:
+            return self._code.panels_of(source.stage), lines
+        # A row of one buffer can share host memory with another row of an earlier one, so a task keeps to its own.
+        share = _rows_together(source.elements, lines.stop)
+        return Units(cdiv(lines.stop, share), (source, target, lines.start, lines.stop)), lines._replace(share=share)
+
+    def _lines(self, stage: int, pattern: MessageTable, only: range | None) -> Lines:
+        region, along_y = self._regions[stage], pattern.axis == "y"
         cores, available = (region.rows, region.columns) if along_y else (region.columns, region.rows)
         only = only or range(available)
+        if only.stop > available or pattern.cores > cores:
+            raise ValueError(f"a message in stage {self._program.stages[stage].name} would leave its rectangle")
         variants, size, _ = pattern.table.shape
         by_line, by_round = pattern.varies == "by line", pattern.varies == "by round"
-        key = stage, pattern, only
-        if key not in self._placed:
-            if only.stop > available or pattern.cores > cores:
-                raise ValueError(f"a message in stage {self._program.stages[stage].name} would leave its rectangle")
-            tally = np.zeros((variants if by_round else 1, only.stop), np.int64)
-            self._tallies.append((OnLines(region, pattern), tally))
-            self._placed[key] = self._code.keep(pattern.table), PassAddress(tally)
-        table, tally_address = self._placed[key]
-        if along_y or pattern.multicast:
-            share, units = LANES, self._code.panels_of(stage)
-        else:
-            # A row of one buffer can share host memory with another row of an earlier one, so a task keeps to its own.
-            share = _rows_together(source.elements, only.stop)
-            units = Units(cdiv(only.stop, share), (source, target, only))
-        return units, Lines(
-            *(table, variants, size, by_line, by_round, along_y, only.start, only.stop, only.step, share),
-            *(self._code.turn, tally_address, 8 * self._program.hardware.wavelet_bytes),
+        tally = np.zeros((variants if by_round else 1, only.stop), np.int64)
+        self._tallies.append((OnLines(region, pattern), tally))
+        return Lines(
+            *(self._code.keep(pattern.table), variants, size, by_line, by_round, along_y),
+            *(only.start, only.stop, only.step, LANES),
+            *(self._code.turn, PassAddress(tally), 8 * self._program.hardware.wavelet_bytes),
         )
 
     def send(

@@ -24,7 +24,7 @@ from waferscale.wafer.kernels.matmul import Blocks, linear
 from waferscale.wafer.kernels.views import DTYPES
 
 _MOST_TOGETHER = 8
-_MOST_CARRIED_BYTES = 16_000_000
+_MOST_CARRIED_BYTES, _MOST_CARRIED_BYTES_FOR_GEMVS = 10_000_000, 16_000_000
 """Copies of buffers that take more would leave the host's cache, and cost more than they save."""
 _MOST_PANEL_BYTES = 4_000_000
 """A buffer that ends further into its panel would not stay in a thread's cache, so it counts as carried."""
@@ -60,7 +60,8 @@ def _split(code: Assembler) -> tuple[dict[LiveRange, range], list[LiveRange]]:
 
 def most_together(encoded: Encoded) -> int:
     carried_bytes = encoded.code.sram.transient_bytes({live.buffer for live in _split(encoded.code)[1]})
-    return max(min(_MOST_CARRIED_BYTES // max(carried_bytes, 1), _MOST_TOGETHER), 1)
+    room = _MOST_CARRIED_BYTES_FOR_GEMVS if encoded.program.tokens == 1 else _MOST_CARRIED_BYTES
+    return max(min(room // max(carried_bytes, 1), _MOST_TOGETHER), 1)
 
 
 def interleaved(encoded: Encoded, count: int) -> PassCode:

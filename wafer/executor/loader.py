@@ -62,7 +62,7 @@ def _pieces(program: Program) -> Iterator[_Piece]:
 
 
 @lru_cache(maxsize=256)
-def _reach(sharding: Any, rows: int, columns: int) -> int:
+def _reach(sharding: Sharding, rows: int, columns: int) -> int:
     """Count a line's cores up to the last that holds any index."""
     holding = (sharding.indices(rows if sharding.axis == "y" else columns) >= 0).any(axis=1)
     return int(np.flatnonzero(holding).max(initial=-1)) + 1
@@ -72,9 +72,9 @@ def filled(load: Load | None, region: Region) -> Filled:
     """Find the cores whose tile is not all padding. A tile that nothing loads may hold anything."""
     if load is None or load.inputs is None:
         return Filled(region.rows, region.columns)
-    inputs = _reach(load.inputs, region.rows, region.columns)
-    outputs = max(_reach(sharding, region.rows, region.columns) for _, sharding in load.parts)
-    return Filled(inputs, outputs) if load.inputs.axis == "y" else Filled(outputs, inputs)
+    shardings: list[Any] = [load.inputs, *(sharding for _, sharding in load.parts)]
+    inputs, *outputs = (_reach(sharding, region.rows, region.columns) for sharding in shardings)
+    return Filled(inputs, max(outputs)) if load.inputs.axis == "y" else Filled(max(outputs), inputs)
 
 
 def load_bytes(program: Program) -> int:

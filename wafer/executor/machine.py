@@ -109,6 +109,11 @@ class Machine:
         self.prepare(program)
         return self._encoded[id(program)].run_in_place((ids, sequences, positions), logits)
 
+    def most_together(self, program: Program) -> int:
+        """Count the passes that `run_together` can interleave. It takes more in groups, which gains nothing further."""
+        self.prepare(program)
+        return self._encoded[id(program)].most_together
+
     def run_together(self, program: Program, inputs: Sequence[PassInput], *, logits: bool = False) -> list[Outcome]:
         """Run passes. They give what they would one after another, but sooner, and leave no buffers to `peek` at."""
         self.prepare(program)

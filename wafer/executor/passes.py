@@ -55,7 +55,7 @@ class PassRunner:
         return self._run(in_place(self._encoded), [given], logits)[0]
 
     def run(self, inputs: Sequence[PassInput], logits: bool) -> list[Outcome]:
-        most = self._most_together if len(inputs) > 1 and self._can_interleave(inputs) else 1
+        most = self.most_together if len(inputs) > 1 and self._can_interleave(inputs) else 1
         size, outcomes = cdiv(len(inputs), cdiv(len(inputs), most)), []
         for start in range(0, len(inputs), size):
             count = len(group := inputs[start : start + size])
@@ -77,7 +77,7 @@ class PassRunner:
         return True
 
     @cached_property
-    def _most_together(self) -> int:
+    def most_together(self) -> int:
         return most_together(self._encoded)
 
     def _run(self, code: PassCode, inputs: Sequence[PassInput], logits: bool) -> list[Outcome]:

@@ -9,7 +9,17 @@ from waferscale.wafer.kernels.elementwise import fill_zeros
 from waferscale.wafer.kernels.maths import cos, exp, log, sin
 from waferscale.wafer.kernels.matmul import Blocks, block_in_turn
 from waferscale.wafer.kernels.narrow_heads import Head, Queries, is_narrow, narrow_scores, narrow_values
-from waferscale.wafer.kernels.simd import at_least, equal, first_of, lane_numbers, lane_of, second_of, select, splat
+from waferscale.wafer.kernels.simd import (
+    at_least,
+    equal,
+    first_of,
+    lane_numbers,
+    lane_of,
+    pair_of,
+    second_of,
+    select,
+    splat,
+)
 from waferscale.wafer.kernels.tiles import Matrix, multiply, multiply_transposed
 from waferscale.wafer.kernels.vectors import Mask, Vec
 from waferscale.wafer.kernels.views import (
@@ -254,6 +264,13 @@ def bias_scores(
                 store(x, slot, select(held >= first, biased, -math.inf))
 
 
+@helper
+def _masked(score: Vec, upcoming: Vec, latest: int, lap: int, position: Vec, too_old: Vec) -> Vec:
+    """A slot holds the position `upcoming` of this lap, or if that is yet to come, the one of the lap before."""
+    held = select(upcoming > latest, upcoming - lap, upcoming)
+    return select((held > too_old) & (held <= position), score, -math.inf)
+
+
 @Kernel
 def softmax_max(
     core: Core,
@@ -273,19 +290,28 @@ def softmax_max(
     latest = newest = newest_slot = -1
     for t in range(rows):
         position = _positions(tokens, sharing, core, t)
-        too_old = position - window if window else splat(-1.0)
+        too_old = at_least(position - window, -1.0) if window else splat(-1.0)
         if latest != word(tokens.latest, min(t, tokens.total - 1)):
             latest = word(tokens.latest, min(t, tokens.total - 1))
             newest = (latest - core.row) // stage_rows
             newest_slot = newest % capacity
+        first = splat((newest - newest_slot) * stage_rows + core.row)
         for head in range(heads):
             x = at(scores, (t * heads + head) * slots)
             largest = load(sinks, head) if present(sinks) else splat(-math.inf)
-            for slot in range(slots):
-                held = splat(_held(slot, newest, newest_slot, capacity) * stage_rows + core.row)
-                seen = (held >= 0.0) & (held <= position) & (held > too_old)
-                store(x, slot, select(seen, load(x, slot) * scale, -math.inf))
-                largest = at_least(load(x, slot), largest)
+            both: Vec = pair_of(largest, largest)
+            held: Vec = pair_of(first, first + stage_rows)
+            for slot in range(0, slots - 1, 2):
+                value = _masked(load_pair(x, slot) * scale, held, latest, capacity * stage_rows, position, too_old)
+                store(x, slot, value)
+                both, held = at_least(value, both), held + 2 * stage_rows
+            largest = at_least(first_of(both), second_of(both))
+            if slots & 1:
+                last = _masked(
+                    load(x, slots - 1) * scale, first_of(held), latest, capacity * stage_rows, position, too_old
+                )
+                store(x, slots - 1, last)
+                largest = at_least(last, largest)
             store(peak, t * heads + head, largest)
 
 
@@ -315,5 +341,8 @@ def softmax_divide(rows: int, scores: Local, total: Local, heads: int, slots: in
     for line in range(rows * heads):
         added = load(total, line)
         factor = select(equal(added, 0.0), 0.0, splat(1.0) / added)
-        for i in range(line * slots, (line + 1) * slots):
-            store(scores, i, load(scores, i) * factor)
+        x = at(scores, line * slots)
+        for slot in range(0, slots - 1, 2):
+            store(x, slot, load_pair(x, slot) * factor)
+        if slots & 1:
+            store(x, slots - 1, load(x, slots - 1) * factor)

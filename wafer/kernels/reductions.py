@@ -17,10 +17,11 @@ from waferscale.wafer.kernels.lines import (
     share_of,
     table_of,
 )
-from waferscale.wafer.kernels.primitives import Constant
+from waferscale.wafer.kernels.primitives import Constant, primitive
 from waferscale.wafer.kernels.selection import log_add_exp, offer
 from waferscale.wafer.kernels.simd import first_of, lane_numbers
 from waferscale.wafer.kernels.trees import combined, reduce_columns, reduce_row
+from waferscale.wafer.kernels.vectors import I64
 from waferscale.wafer.kernels.views import (
     Slab,
     View,
@@ -73,11 +74,20 @@ def reduce_tree_along_y(
     count(lines, first, stop, elements * bits_of(buffer))
 
 
+@primitive
+def _store_block(total: View, target: View, lane: int) -> None:
+    for i in range(_BLOCK):
+        put(target, I64(i), lane, get(total, I64(i & 1), I64(i >> 1)))
+
+
 @helper
 def _store_on_root(total: View, row: View, root: int, elements: int) -> None:
     """Take up to a block of elements out of the pair in which they arrive."""
     y, lane = group_of(row, root >> LANE_BITS, 0), root & LANES - 1
-    for i in range(min(elements, _BLOCK)):
+    if elements >= _BLOCK:
+        _store_block(total, y, lane)
+        return
+    for i in range(elements):
         put(y, i, lane, get(total, i & 1, i >> 1))
 
 

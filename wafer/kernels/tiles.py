@@ -19,7 +19,7 @@ from waferscale.wafer.kernels.simd import first_of, fma, pair_of, second_of
 from waferscale.wafer.kernels.vectors import I1, I64, Vec, builder, has_feature, in_pairs, shuffle
 from waferscale.wafer.kernels.views import ABSENT, View, absent, at, load, load_pair, prefetch, prefetch_below, store
 
-_AHEAD_BYTES = 4096
+_AHEAD_BYTES = 6144
 """Between the weights in use and those that are being fetched."""
 _EVEN = [*range(LANES), *range(2 * LANES, 3 * LANES)]
 _ODD = [place + LANES for place in _EVEN]
