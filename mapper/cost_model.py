@@ -1,17 +1,17 @@
 """The bytes and cycles of a shard of an operator on every candidate shape, from its lowering rule."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache
 
 import numpy as np
 
+from waferscale.mapper.lowering.allocate import peak_bytes
 from waferscale.mapper.lowering.builder import Builder, Pass
 from waferscale.mapper.lowering.rules import RULES, build
 from waferscale.mapper.problem import MappingProblem, Shard
 from waferscale.mapper.shapes import Grid, Shapes
 from waferscale.wafer.ir.cost import link_latency_cycles, message_cost
-from waferscale.wafer.ir.memory import BITS, Buffer, Size, cdiv, most
-from waferscale.wafer.ir.steps import DistributedGemm
+from waferscale.wafer.ir.memory import BITS, Buffer, Size, cdiv
 
 _NO_ROOM = 2**40
 
@@ -58,11 +58,10 @@ class PassCosts:
         return self._resident[kind]
 
     def scratch_bytes(self, shard: Shard) -> Grid:
-        """Count all of an operator's scratch at once, except that distributed GEMMs take turns with their buffers."""
+        """Count an operator's scratch as it will be allocated."""
         if (kind := shard.kind) not in self._scratch:
             b, rows = self.built(shard), self.shapes.rows
-            moving = [_total(step.writes()[1:]) for step in b.steps if isinstance(step, DistributedGemm)]
-            scratch = _total(b.scratch) - sum(moving) + reduce(most, moving, 0)
+            scratch = peak_bytes(b.scratch, b.steps)
             if self._prefill and self.problem.lengths:
                 limit, prompt = RULES[type(shard.op)].longest_chunk, self.problem.lengths.prompt - 1
                 longest = np.array([[limit(shard.op, self.problem.context, each, prompt)] for each in rows.tolist()])

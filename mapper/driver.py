@@ -8,9 +8,9 @@ from itertools import product
 
 from waferscale.common.limits import MAX_WAFERS
 from waferscale.mapper.batching import best_batching
-from waferscale.mapper.cost_model import least_cycles, promised_passes
+from waferscale.mapper.cost_model import promised_passes
 from waferscale.mapper.diagnose import PICTURED_WAFERS, NoFit, out_of_room, out_of_sram
-from waferscale.mapper.partition import baselines, equal_strips, requests, slicing, strip_packing
+from waferscale.mapper.partition import baselines, equal_strips, requests, slicing, strip_packing, strip_search
 from waferscale.mapper.partition.candidates import CandidateStages, Term
 from waferscale.mapper.partition.place import place
 from waferscale.mapper.partition.relaxation import Relaxation
@@ -20,7 +20,7 @@ from waferscale.mapper.partition.strips import NEVER, Layout
 from waferscale.mapper.problem import Mapping, MappingProblem
 from waferscale.mapper.shapes import Shapes
 
-PARTITIONERS: tuple[Partitioner, ...] = equal_strips.propose, strip_packing.propose, baselines.propose, slicing.propose
+PARTITIONERS: tuple[Partitioner, ...] = strip_search.propose, baselines.propose, slicing.propose
 MUCH_FASTER = 1.5
 _FORECAST_ERROR = 1.1
 """A forecast may overstate the best time by this factor."""
@@ -72,13 +72,18 @@ class Mapper:
         """Say whether equal strips hold the problem, which is quicker to find out than whether anything does."""
         if self.problem.strategy == "first-fit" or self.problem.least_wafers > wafers:
             return self.fits(wafers)
-        return bool(equal_strips.wafers_needed(self._candidates).min() <= wafers)
+        return equal_strips.holds(self._candidates, wafers)
 
     def forecast(self, wafers: int) -> float:
         """Estimate the objective's value on these wafers without mapping. It is mostly a little low."""
         if self.problem.objective == "request":
             return found[0] if (found := self.forecast_request(wafers)) else math.inf
-        return equal_strips.lower_bound(self._candidates, wafers)
+        candidates, passes = self._candidates, self.problem.passes
+        if self.problem.objective == "throughput":
+            return equal_strips.least_bottleneck(candidates, wafers)
+        return max(
+            candidates.least_cost, passes * equal_strips.least_bottleneck(candidates, wafers) if passes > 1 else 0
+        )
 
     def forecast_request(self, wafers: int) -> tuple[float, float] | None:
         """Estimate a request's cycles, and those of its prompt among them. None says that the wafers seem too few."""
@@ -90,8 +95,6 @@ class Mapper:
         if problem.objective == "cores" or problem.strategy != "optimiser" or problem.region:
             return None
         enough, most = self._propose(wafers).goal / MUCH_FASTER, min(wafers + 2, MAX_WAFERS)
-        if problem.objective == "latency" and least_cycles(problem, problem.context) > enough:
-            return None
         for more in range(wafers + 1, most + 1) if self.forecast(most) <= _FORECAST_ERROR * enough else ():
             if self.forecast(more) <= _FORECAST_ERROR * enough and self._propose(more).goal <= enough:
                 return more, self.map(more)

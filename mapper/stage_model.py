@@ -5,20 +5,20 @@ equal the Program's at a small part of the time.
 """
 
 from collections import defaultdict
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from waferscale.mapper.lowering.allocate import reusing
+from waferscale.mapper.lowering.allocate import peak_bytes
 from waferscale.mapper.lowering.builder import Builder, Pass
 from waferscale.mapper.lowering.lower import crossing, transfers
 from waferscale.mapper.lowering.rules import RULES, build
 from waferscale.mapper.problem import Mapping, MappingProblem, Shard
 from waferscale.wafer.ir.cost import Cost
-from waferscale.wafer.ir.memory import Ints, Size, most
+from waferscale.wafer.ir.memory import Ints, Size
 from waferscale.wafer.ir.program import Context
 from waferscale.wafer.ir.steps.transfer import near_origin
 
@@ -82,7 +82,9 @@ class StageModel:
         """Find the largest of these rising sizes of pass that fits, or 0."""
         scratch = np.zeros((len(self.stages), len(sizes)), np.int64)
         for b, groups in self._on_arrays(sizes, span, prefill):
-            for each, at in zip(np.broadcast_to(_scratch_bytes(b), (len(sizes), len(groups))).T, groups, strict=True):
+            for each, at in zip(
+                np.broadcast_to(peak_bytes(b.scratch, b.steps), (len(sizes), len(groups))).T, groups, strict=True
+            ):
                 scratch[at] = np.maximum(scratch[at], each)
         activations = self._activation_bytes(Pass(sizes[:, None], span, prefill or "broadcast"), bool(prefill))
         fitting = sizes[(scratch.T + activations <= self._free_bytes).all(axis=1)].tolist()
@@ -152,7 +154,7 @@ class StageModel:
         for b, held, running in built:
             for row, use in zip(sizes, ("weights", "cache"), strict=False):
                 np.add.at(row, held, sum(buffer.bytes for buffer in b.resident if buffer.use == use))
-            np.maximum.at(sizes[2], running, _scratch_bytes(b))
+            np.maximum.at(sizes[2], running, peak_bytes(b.scratch, b.steps))
         sizes[2] += self._activation_bytes(work, bool(prefill))
         return sizes
 
@@ -225,7 +227,3 @@ class StageModel:
 
 
 model_of = lru_cache(maxsize=16)(StageModel)
-
-
-def _scratch_bytes(b: Builder) -> Size:
-    return reduce(most, (offset + buffer.bytes for buffer, offset in reusing(b.scratch, b.steps).items()), 0)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 from itertools import chain
 
-from waferscale.wafer.ir.memory import Buffer, most
+from waferscale.wafer.ir.memory import Buffer, Size, most
 from waferscale.wafer.ir.program import Step
 
 Access = tuple[Step, tuple[Buffer, ...], tuple[Buffer, ...]]
@@ -65,3 +65,8 @@ def reusing(buffers: Sequence[Buffer], steps: Sequence[Step]) -> dict[Buffer, in
         offsets[buffer] = reduce(most, (end for other, end in ends.items() if meet(buffer, other)), 0)
         ends[buffer] = offsets[buffer] + buffer.bytes
     return offsets
+
+
+def peak_bytes(buffers: Sequence[Buffer], steps: Sequence[Step]) -> Size:
+    """Count the room that `reusing` takes."""
+    return reduce(most, (offset + buffer.bytes for buffer, offset in reusing(buffers, steps).items()), 0)

@@ -23,7 +23,7 @@ def first_fit(candidates: CandidateStages) -> Layout:
     lengths = candidates.shortest[:, int(strips.vertical), candidates.sizes.searchsorted(strips.width)].tolist()
     slots: list[Slot] = []
     while (start := slots[-1].stop if slots else 0) < len(clusters):
-        stages = zip(candidates.ends[start].tolist(), candidates.kinds[start].tolist(), strict=True)
+        stages = zip(candidates.cuts.ends[start].tolist(), candidates.cuts.kinds[start].tolist(), strict=True)
         alike = [
             Slot(start, stop, kind, lengths[kind])
             for stop, kind in stages

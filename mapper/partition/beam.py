@@ -1,13 +1,18 @@
 """The beam search over the cuts and the stages' lengths, and the Lagrangian bound that guides it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from waferscale.mapper.partition.candidates import CandidateStages, Floats
+from waferscale.mapper.partition.runs import Cuts
 from waferscale.mapper.partition.strips import NEVER, EqualStrips, Slot, advance
 from waferscale.wafer.ir.memory import Ints, cdiv
+
+Floats: TypeAlias = NDArray[np.floating]
 
 _MULTIPLIERS = np.array([0, *2.0 ** np.arange(-7, 9)])
 """Lagrange multipliers on length, in units of the least cost over all the strips' length."""
@@ -66,29 +71,66 @@ def thin(costs: Floats, sizes: Ints, count: int) -> StageOptions:
     return StageOptions(np.where(np.isfinite(cost), sizes[index], NEVER), cost)
 
 
-def relax(candidates: CandidateStages, options: StageOptions, room: Ints, crossing: Floats) -> tuple[Floats, Floats]:
+def shortest_paths(cuts: Cuts, costs: Floats) -> Floats:
+    """From costs [kind, ...], give [cut, ...]: the least total of the pieces after each cut."""
+    rest = np.zeros((len(cuts.ends) + 1, *costs.shape[1:]))
+    for start in reversed(range(len(cuts.ends))):
+        paths = rest.take(cuts.ends[start], 0)
+        paths += costs.take(cuts.kinds[start], 0)
+        np.minimum.reduce(paths, initial=np.inf, out=rest[start])
+    return rest
+
+
+def length_needed(cuts: Cuts, lengths: Ints, strip_length: Ints) -> Ints:
+    """[cut, strips]: the length that the clusters after each cut take, packed as tightly as `lengths` allow."""
+    needed = np.zeros((len(cuts.ends) + 1, len(strip_length)), np.int64)
+    for start in reversed(range(len(cuts.ends))):
+        after = advance(needed.take(cuts.ends[start], 0), lengths.take(cuts.kinds[start], 0), strip_length)
+        np.minimum.reduce(after, initial=NEVER, out=needed[start])
+    return needed
+
+
+def rank(
+    cuts: Cuts, options: StageOptions, strips: Sequence[EqualStrips], wafers: int, flight: float, slowest: float
+) -> list[BeamPlan]:
+    """List the choices of strips that fit, the most promising first. Each wafer that is used costs a `flight`."""
+    room, least = wafers * np.array([each.wafer_length for each in strips]), options.length[..., 0]
+    crossing = flight * wafers / room
+    # The ends of strips that even the tightest packing leaves empty are taken to be no use to any other.
+    both = np.append([each.length for each in strips], np.full_like(room, 4 * NEVER))
+    needed, unbroken = np.hsplit(length_needed(cuts, np.hstack([least, least]), both), 2)
+    latest, end = room - needed, room - needed + unbroken
+    multipliers, relaxed = _relax(cuts, options, room, crossing)
+    relaxed += (crossing * (needed - unbroken))[..., None]
+    bound = np.where(latest[0] >= 0, (relaxed[0] - multipliers * end[0][:, None]).max(axis=1), np.inf)
+    return [
+        BeamPlan(
+            strips[at],
+            StageOptions(options.length[:, at], options.cost[:, at]),
+            Guide(latest[:, at], end[:, at], multipliers[at], relaxed[:, at], crossing[at]),
+            slowest,
+            float(bound[at]),
+        )
+        for at in np.argsort(bound, kind="stable")
+        if bound[at] < np.inf
+    ]
+
+
+def _relax(cuts: Cuts, options: StageOptions, room: Ints, crossing: Floats) -> tuple[Floats, Floats]:
     """Give the multipliers [strips, m], and [cut, strips, m]: each remainder's least cost + multiplier x length."""
-
-    def backwards(each: Floats) -> Floats:
-        rest = np.zeros((len(candidates.clusters) + 1, *each.shape[1:]))
-        for start in reversed(range(len(candidates.clusters))):
-            rest[start] = (each[candidates.kinds[start]] + rest[candidates.ends[start]]).min(axis=0, initial=np.inf)
-        return rest
-
-    free = backwards(options.cost.min(axis=2))[0]
+    free = shortest_paths(cuts, options.cost.min(axis=2))[0]
     multipliers = np.outer(np.where(np.isfinite(free), free, 0) / room, _MULTIPLIERS)
-    each = np.stack(
-        [(options.cost + options.length * price[:, None]).min(axis=2) for price in multipliers.T + crossing], axis=2
-    )
-    return multipliers, backwards(each)
+    cost, length = (np.moveaxis(each, 2, 0).astype(np.float64, order="C") for each in (options.cost, options.length))
+    each = np.stack([(cost + length * price).min(axis=0) for price in multipliers.T + crossing], axis=2)
+    return multipliers, shortest_paths(cuts, each)
 
 
-def beam_search(candidates: CandidateStages, plan: BeamPlan) -> tuple[float, list[Slot]]:
+def beam_search(cuts: Cuts, plan: BeamPlan) -> tuple[float, list[Slot]]:
     """Run the beam search, and give the cost and the stages."""
-    count, room, options, guide = len(candidates.clusters), plan.strips, plan.options, plan.guide
+    count, room, options, guide = len(cuts.ends), plan.strips, plan.options, plan.guide
     width = int(np.clip(1500 // count, 6, 256))
-    starts = np.repeat(np.arange(count), [len(ends) for ends in candidates.ends])
-    stops, kinds = np.concatenate(candidates.ends), np.concatenate(candidates.kinds)
+    starts = np.repeat(np.arange(count), [len(ends) for ends in cuts.ends])
+    stops, kinds = np.concatenate(cuts.ends), np.concatenate(cuts.kinds)
     order = np.argsort(stops, kind="stable")
     arriving = np.split(order, np.searchsorted(stops[order], np.arange(1, count + 1)))
 

@@ -1,21 +1,21 @@
 """Every stage that the mapper could make, with its least cost at each length in each width of strip."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from waferscale.mapper.cost_model import PassCosts
+from waferscale.mapper.partition.beam import Floats, shortest_paths
 from waferscale.mapper.partition.relaxation import Forecast
 from waferscale.mapper.partition.runs import Runs
 from waferscale.mapper.partition.strips import NEVER, Layout, Slot, Strip, equal_strips, sides
 from waferscale.mapper.shapes import Grid
+from waferscale.wafer.ir.cost import link_latency_cycles
 from waferscale.wafer.ir.memory import Ints, union
-
-Floats: TypeAlias = NDArray[np.floating]
 
 _AT_ONCE = 32
 """This many kinds of stage are priced together, which keeps their grids in the processor's cache."""
@@ -33,7 +33,7 @@ class Term:
 
 
 class CandidateStages:
-    """From cluster i, a stage can end at `ends[i][k]`, and is then of kind `kinds[i][k]`.
+    """The runs that fit some shape are the candidate stages, which `cuts` lists.
 
     A stage has a cost, which adds up along the pipeline, and a load, of which the largest counts. Both are sums of
     `terms`, or without any they are its cores. It keeps room for all the `passes`, and its load is at most `slowest`.
@@ -65,8 +65,7 @@ class CandidateStages:
             for kind in waiting:
                 possible[kind] = (shorter := runs.all[kind].shorter) is None or possible[shorter]
             waiting = [kind for kind in waiting if possible[kind]]
-        self.ends = [ends[possible[kinds]] for ends, kinds in zip(runs.ends, runs.kinds, strict=True)]
-        self.kinds = [kinds[possible[kinds]] for kinds in runs.kinds]
+        self.cuts = runs.only(possible)
 
     @cached_property
     def profiles(self) -> tuple[Floats, Floats]:
@@ -80,6 +79,29 @@ class CandidateStages:
             if loads is not costs:
                 loads[kinds] = self._profile(kinds, (load, load), strips, sum(term.load for term in self.terms))
         return costs, loads
+
+    def flight(self, wafers: int) -> float:
+        """Give what each wafer in use adds to the cost."""
+        return link_latency_cycles(self.problem.hardware) if self.terms and wafers > 1 else 0.0
+
+    @cached_property
+    def least_cost(self) -> float:
+        """The cost of the best stages when each may have any shape, as on endless wafers."""
+        return float(shortest_paths(self.cuts, self.profiles[0].min(axis=(1, 2))[:, None])[0, 0])
+
+    def in_any_strip(self, slowest: float) -> Iterator[tuple[list[int], Floats]]:
+        """Yield some kinds at a time, with their least costs [kind, w, l] at `sizes[l]` long and `sizes[w]` wide."""
+        rows, columns = self.sizes.searchsorted(self.shapes.rows), self.sizes.searchsorted(self.shapes.columns)
+        for kinds, fits in self._fits:
+            cost, load = self._measured(kinds, fits)
+            along, across = (self._within(kinds, cost, load, rows_across, slowest) for rows_across in (False, True))
+            hops = self.shapes.rows[:, None, None] * self._hops(kinds, False) * sum(term.cost for term in self.terms)
+            table = np.full((len(self.sizes), len(self.sizes), len(kinds)), np.inf, np.float32)
+            table[columns[None, :], rows[:, None]] = along + hops.astype(np.float32)
+            table[rows[:, None], columns] = np.minimum(table[rows[:, None], columns], across)
+            for narrower, wider in pairwise(table):
+                np.minimum(narrower, wider, out=wider)
+            yield kinds, np.ascontiguousarray(table.transpose(2, 0, 1))
 
     def wafers(self, layout: Layout) -> int:
         """Count the wafers that a layout takes: `NEVER` if it stops short of the last cluster."""
@@ -120,9 +142,13 @@ class CandidateStages:
 
     def _allowed(self, kind: int, rows_across: bool, slowest: float) -> Grid:
         cost, load = self.grids(kind)
+        return self._within([kind], cost[..., None], load[..., None], rows_across, slowest)[..., 0]
+
+    def _within(self, kinds: list[int], cost: Grid, load: Grid, rows_across: bool, slowest: float) -> Grid:
+        """Make the costs [rows, columns, kind] infinite where the load is over `slowest`."""
         if slowest == np.inf:
             return cost
-        hops = self._hops([kind], rows_across) * self.shapes.rows[:, None]
+        hops = self._hops(kinds, rows_across) * self.shapes.rows[:, None, None]
         return np.where(load + hops * sum(term.load for term in self.terms) <= slowest * ROUNDING, cost, np.inf)
 
     def _add(self, kinds: list[int]) -> NDArray[np.bool_]:

@@ -10,17 +10,16 @@ import itertools
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from heapq import heappop, heappush
-from operator import itemgetter
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
-from waferscale.mapper.partition.beam import BeamPlan, Guide, StageOptions, beam_search, relax, thin
+from waferscale.mapper.partition.beam import BeamPlan, StageOptions, beam_search, length_needed, rank, thin
 from waferscale.mapper.partition.candidates import CandidateStages
 from waferscale.mapper.partition.refine import refine
-from waferscale.mapper.partition.relaxation import Forecast
 from waferscale.mapper.partition.scoring import Proposal, from_layout
-from waferscale.mapper.partition.strips import NEVER, Slot, advance
-from waferscale.wafer.ir.cost import link_latency_cycles
+from waferscale.mapper.partition.strips import NEVER, Slot
 from waferscale.wafer.ir.memory import Ints, cdiv
 
 _FEWEST_STAGES = 1e9
@@ -35,23 +34,22 @@ _GOOD_ENOUGH, _WORTH_PLACING = 1.01, 1.025
 """A search that could gain less than the first is skipped. Real transfers may reorder layouts within the second."""
 
 
-def _length_needed(candidates: CandidateStages, lengths: Ints, strip_length: Ints) -> Ints:
-    """[cut, strips]: the length that the clusters after each cut take, packed as tightly as `lengths` allow."""
-    needed = np.zeros((len(candidates.clusters) + 1, len(strip_length)), np.int64)
-    for start in reversed(range(len(candidates.clusters))):
-        after = advance(needed[candidates.ends[start]], lengths[candidates.kinds[start]], strip_length)
-        needed[start] = after.min(axis=0, initial=NEVER)
-    return needed
+class _Found(NamedTuple):
+    """A beam search's stages, with the value that it expects of them."""
+
+    value: float
+    slots: list[Slot]
+    plan: BeamPlan
 
 
 def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
     """Search for what the objective asks, with a few guesses at what a transfer costs."""
-    if wafers_needed(candidates).min() > wafers:
+    if not holds(candidates, wafers):
         return []
     problem, search = candidates.problem, _search(candidates, wafers)
 
-    def proposals(found: Iterable[tuple[BeamPlan, list[Slot]]]) -> list[Proposal]:
-        layouts = (tuple(refine(candidates, plan.strips.fill(slots), plan.slowest)) for plan, slots in found)
+    def proposals(found: Iterable[_Found]) -> list[Proposal]:
+        layouts = (tuple(refine(candidates, plan.strips.fill(slots), plan.slowest)) for _, slots, plan in found)
         return [from_layout(candidates, list(layout)) for layout in dict.fromkeys(layouts)]
 
     def cheapest(slowest: float, *stage_costs: float) -> list[Proposal]:
@@ -60,10 +58,12 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
     if problem.region:
         return cheapest(np.inf, _FEWEST_STAGES)
     if candidates.forecast:
-        return proposals(search.for_requests(candidates.forecast))
+        return proposals(search.for_requests)
     if problem.objective != "latency":
         slowest = search.least_bottleneck if problem.objective == "throughput" else np.inf
-        return proposals((plan, beam_search(candidates, plan)[1]) for plan in search.plans(slowest)[: search.beams])
+        return proposals(
+            _Found(*beam_search(candidates.cuts, plan), plan) for plan in search.plans(slowest)[: search.beams]
+        )
     # Once as if every transfer went to a neighbour of the same size, and once as if it crossed half the mesh.
     far = (problem.hardware.width + problem.hardware.height) / 2 * problem.hardware.hop_cycles
     found = cheapest(np.inf, *((0, far) if search.thorough else (0,)))
@@ -77,13 +77,25 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
 
 
 def lower_bound(candidates: CandidateStages, wafers: int) -> float:
-    """Bound the cycles that the `latency` or `throughput` objective can reach in equal strips, without a search."""
-    if wafers_needed(candidates).min() > wafers:
-        return 0.0
-    problem, search = candidates.problem, _search(candidates, wafers)
-    if problem.objective == "throughput":
-        return search.least_bottleneck
-    return max(search.plans()[0].bound, problem.passes * search.least_bottleneck if problem.passes > 1 else 0)
+    """Give the Lagrangian bound on a token's cycles. It is infinite if equal strips do not hold the model."""
+    return _search(candidates, wafers).unlimited[0].bound if holds(candidates, wafers) else np.inf
+
+
+def estimate(candidates: CandidateStages, wafers: int) -> float:
+    """Give the cycles of a request, or else of a token, that the search expects before it places its best layout."""
+    if not holds(candidates, wafers):
+        return np.inf
+    search, forecast = _search(candidates, wafers), candidates.forecast
+    return search.for_requests[0].value * forecast.aim.output if forecast else search.cheapest(np.inf, 0)[0].value
+
+
+def least_bottleneck(candidates: CandidateStages, wafers: int) -> float:
+    """Give the least load of the slowest stage in equal strips, or 0 if they do not hold the model."""
+    return _search(candidates, wafers).least_bottleneck if holds(candidates, wafers) else 0.0
+
+
+def holds(candidates: CandidateStages, wafers: int) -> bool:
+    return bool(wafers_needed(candidates).min() <= wafers)
 
 
 @lru_cache(maxsize=1)
@@ -91,7 +103,7 @@ def wafers_needed(candidates: CandidateStages) -> Ints:
     """Count the wafers for each choice of strips: `NEVER` if no number of wafers is enough."""
     widths = candidates.sizes.searchsorted([strips.width for strips in candidates.strips])
     shortest = candidates.shortest[:, [int(strips.vertical) for strips in candidates.strips], widths]
-    room = _length_needed(candidates, shortest, np.array([strips.length for strips in candidates.strips]))[0]
+    room = length_needed(candidates.cuts, shortest, np.array([strips.length for strips in candidates.strips]))[0]
     return np.where(room < NEVER, cdiv(room, np.array([strips.wafer_length for strips in candidates.strips])), NEVER)
 
 
@@ -99,7 +111,7 @@ class _EqualStripSearch:
     """Layouts on at most `wafers` wafers, which `wafers_needed` must have found to be enough."""
 
     def __init__(self, candidates: CandidateStages, wafers: int) -> None:
-        self._candidates = candidates
+        self._candidates, self._wafers = candidates, wafers
         usable = np.flatnonzero(wafers_needed(candidates) <= wafers)
         self._strips = [candidates.strips[index] for index in usable]
         self._strip_length = np.array([strips.length for strips in self._strips])
@@ -109,9 +121,7 @@ class _EqualStripSearch:
         self.beams = max(3, 100 // len(candidates.clusters))
         """This many beam searches are worth their time."""
         self.thorough = len(candidates.clusters) <= _MANY_CLUSTERS
-        flight = link_latency_cycles(candidates.problem.hardware) if candidates.terms and wafers > 1 else 0.0
-        self._crossing = flight * wafers / self._room
-        self._plans: dict[tuple[float, float], list[BeamPlan]] = {}
+        self._cheapest: dict[tuple[float, float], list[_Found]] = {}
 
     @cached_property
     def least_bottleneck(self) -> float:
@@ -123,23 +133,27 @@ class _EqualStripSearch:
         while high - low > 1 and (low < 0 or levels[high] > 1.002 * levels[low]):
             middle = (low + high) // 2
             lengths = sizes[(least > levels[middle]).sum(axis=2)]
-            fits = (_length_needed(self._candidates, lengths, self._strip_length)[0] <= self._room).any()
+            fits = (length_needed(self._candidates.cuts, lengths, self._strip_length)[0] <= self._room).any()
             low, high = (low, middle) if fits else (middle, high)
         return float(levels[high])
 
-    def cheapest(self, slowest: float, stage_cost: float) -> list[tuple[BeamPlan, list[Slot]]]:
+    def cheapest(self, slowest: float, stage_cost: float) -> list[_Found]:
         """Search the most promising strips. A large model skips what cannot gain, and places only its best layout."""
-        found: list[tuple[float, BeamPlan, list[Slot]]] = []
-        thorough = self.thorough or stage_cost == _FEWEST_STAGES
-        for plan in self.plans(slowest, stage_cost)[: self.beams]:
-            if thorough or not found or plan.bound * _GOOD_ENOUGH < min(each[0] for each in found):
-                cost, slots = beam_search(self._candidates, plan)
-                found.append((cost, plan, slots))
-        return [(plan, slots) for _, plan, slots in sorted(found, key=itemgetter(0))[: None if thorough else 1]]
+        if (slowest, stage_cost) not in self._cheapest:
+            found: list[_Found] = []
+            thorough = self.thorough or stage_cost == _FEWEST_STAGES
+            plans = self.unlimited if (slowest, stage_cost) == (np.inf, 0) else self.plans(slowest, stage_cost)
+            for plan in plans[: self.beams]:
+                if thorough or not found or plan.bound < min(each.value for each in found):
+                    found.append(_Found(*beam_search(self._candidates.cuts, plan), plan))
+            self._cheapest[slowest, stage_cost] = sorted(found, key=attrgetter("value"))[: None if thorough else 1]
+        return self._cheapest[slowest, stage_cost]
 
-    def for_requests(self, forecast: Forecast) -> list[tuple[BeamPlan, list[Slot]]]:
+    @cached_property
+    def for_requests(self) -> list[_Found]:
         """Trade the total cost against the largest load, by branch and bound over the strips and limits on the load."""
-        least = self.least_bottleneck
+        least, forecast = self.least_bottleneck, self._candidates.forecast
+        assert forecast
         if forecast.load < np.inf:
             limits = {max(least, factor * forecast.load) for factor in _NEAR_FORECAST}
         else:
@@ -151,51 +165,31 @@ class _EqualStripSearch:
         # A limit is a bound by itself, and is only expanded into its plans when its turn comes.
         order = itertools.count()
         queue: list[tuple[float, int, float | BeamPlan]] = [(each, next(order), each) for each in sorted(limits)]
-        found: list[tuple[float, BeamPlan, list[Slot]]] = []
+        found: list[_Found] = []
         while queue and len(found) < 2 * self.beams:
             bound, _, item = heappop(queue)
-            if found and bound * _GOOD_ENOUGH >= min(each[0] for each in found):
+            if found and bound * _GOOD_ENOUGH >= min(each.value for each in found):
                 break
             if isinstance(item, BeamPlan):
-                cost, slots = beam_search(self._candidates, item)
-                found.append((cycles(cost, item.slowest), item, slots))
+                cost, slots = beam_search(self._candidates.cuts, item)
+                found.append(_Found(cycles(cost, item.slowest), slots, item))
             else:
                 for plan in self.plans(item):
                     heappush(queue, (cycles(plan.bound, item), next(order), plan))
-        found.sort(key=itemgetter(0))
-        return [(plan, slots) for time, plan, slots in found[: self.beams] if time <= _WORTH_PLACING * found[0][0]]
+        found.sort(key=attrgetter("value"))
+        return [each for each in found[: self.beams] if each.value <= _WORTH_PLACING * found[0].value]
+
+    @cached_property
+    def unlimited(self) -> list[BeamPlan]:
+        return self.plans()
 
     def plans(self, slowest: float = np.inf, stage_cost: float = 0.0) -> list[BeamPlan]:
         """Rank the choices of strips, with no stage's load over `slowest`, at `stage_cost` a stage."""
-        if (slowest, stage_cost) not in self._plans:
-            self._plans[slowest, stage_cost] = self._rank(slowest, stage_cost)
-        return self._plans[slowest, stage_cost]
-
-    def _rank(self, slowest: float, stage_cost: float) -> list[BeamPlan]:
-        candidates, room = self._candidates, self._room
+        candidates = self._candidates
         costs = self._costs if slowest == np.inf else np.where(self._loads <= slowest, self._costs, np.inf)
         options = thin(costs, candidates.sizes, 64 if len(candidates.clusters) <= 16 else 14)
         options = StageOptions(options.length, options.cost + stage_cost)
-        least = options.length[..., 0]
-        # The ends of strips that even the tightest packing leaves empty are no use to any other.
-        both = np.append(self._strip_length, np.full_like(room, 4 * NEVER))
-        needed, unbroken = np.hsplit(_length_needed(candidates, np.hstack([least, least]), both), 2)
-        latest, end = room - needed, room - needed + unbroken
-        multipliers, relaxed = relax(candidates, options, room, self._crossing)
-        relaxed += (self._crossing * (needed - unbroken))[..., None]
-        bound = np.where(latest[0] >= 0, (relaxed[0] - multipliers * end[0][:, None]).max(axis=1), np.inf)
-        return [
-            BeamPlan(
-                self._strips[at],
-                StageOptions(options.length[:, at], options.cost[:, at]),
-                Guide(latest[:, at], end[:, at], multipliers[at], relaxed[:, at], self._crossing[at]),
-                slowest,
-                float(bound[at]),
-            )
-            for at in np.argsort(bound, kind="stable")
-            if bound[at] < np.inf
-        ]
+        return rank(candidates.cuts, options, self._strips, self._wafers, candidates.flight(self._wafers), slowest)
 
 
-_search = lru_cache(maxsize=2)(_EqualStripSearch)
-"""A search often follows the bounds for one or two counts of wafers."""
+_search = lru_cache(maxsize=1)(_EqualStripSearch)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from waferscale.mapper.partition.candidates import CandidateStages, Floats
+from waferscale.mapper.partition.beam import Floats
+from waferscale.mapper.partition.candidates import CandidateStages
 from waferscale.mapper.partition.strips import Layout, Slot, sides
 from waferscale.wafer.ir.memory import Ints
 

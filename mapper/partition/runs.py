@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from waferscale.mapper.cost_model import PassCosts, shared_table_bytes
 from waferscale.mapper.partition.coarsen import coarsen, merge
@@ -36,6 +38,13 @@ class Run:
     """It must have this rectangle."""
 
 
+class Cuts(NamedTuple):
+    """From cluster i, a piece of the model can end at `ends[i][k]`, and is then a run of kind `kinds[i][k]`."""
+
+    ends: list[Ints]
+    kinds: list[Ints]
+
+
 class Runs:
     """From cluster i, a stage can end at `ends[i][k]`, and is then of the kind `all[kinds[i][k]]`."""
 
@@ -57,6 +66,13 @@ class Runs:
 
     def merged(self, start: int, stop: int) -> tuple[Shard, ...]:
         return merge(self.clusters[start:stop])
+
+    def only(self, allowed: NDArray[np.bool_]) -> Cuts:
+        """Keep the runs whose kinds are `allowed`."""
+        kept = [allowed[kinds] for kinds in self.kinds]
+        return Cuts(
+            *([each[mask] for each, mask in zip(lists, kept, strict=True)] for lists in (self.ends, self.kinds))
+        )
 
     def cycles(self, costs: PassCosts, kinds: Sequence[int]) -> Grid:
         """Give [..., rows, columns, kind]: the cycles of one pass, with an estimate of the transfer that leaves."""

@@ -10,7 +10,8 @@ from functools import cache
 
 import numpy as np
 
-from waferscale.mapper.partition.candidates import CandidateStages, Floats
+from waferscale.mapper.partition.beam import Floats
+from waferscale.mapper.partition.candidates import CandidateStages
 from waferscale.mapper.partition.scoring import Proposal, from_stages
 from waferscale.mapper.problem import PlacedStage, title
 from waferscale.wafer.ir.program import Region
@@ -87,7 +88,7 @@ class _Slicer:
         """[transposed, width, height]: as one stage of exactly that size."""
         costs = np.full((2, self._width + 1, self._height + 1), np.inf)
         candidates = self._candidates
-        for kind in candidates.kinds[start][candidates.ends[start] == stop]:
+        for kind in candidates.cuts.kinds[start][candidates.cuts.ends[start] == stop]:
             cost, load = candidates.grids(int(kind))
             grid = load if self._combine is np.maximum else np.where(load <= self._slowest, cost, np.inf)
             costs[:, 1:, 1:] = grid[: self._height, : self._width].T, grid[: self._width, : self._height]

@@ -4,7 +4,7 @@ There are two dynamic programmes, one inside the other: the narrowest strip that
 strips that cover the model on the least width of wafer.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from waferscale.mapper.partition.candidates import CandidateStages
-from waferscale.mapper.partition.equal_strips import wafers_needed
 from waferscale.mapper.partition.refine import refine
 from waferscale.mapper.partition.runs import LONGEST
 from waferscale.mapper.partition.scoring import Proposal, from_layout
@@ -24,11 +23,6 @@ _PER_CORE = 2 * LONGEST
 """A strip's score is its length in these clusters plus its stages, so that the fewer stages win a tie."""
 _FULL = 2**29
 """The score of a strip that cannot be. Two of them still fit 32 bits, which halves the time."""
-
-
-def propose(candidates: CandidateStages, wafers: int) -> Iterable[Proposal]:
-    """Equal strips give quicker mappings, so this is only for a model that they cannot hold."""
-    return pack(candidates, wafers) if wafers_needed(candidates).min() > wafers else ()
 
 
 def pack(candidates: CandidateStages, wafers: int) -> Iterator[Proposal]:
@@ -93,9 +87,9 @@ def _scores(candidates: CandidateStages, stage_scores: NDArray[np.int32], start:
     for at in range(span):
         if scores[at].min() >= limit and scores[at:].min() >= limit:
             return scores[: at + 1]
-        ends = candidates.ends[start + at] - start
+        ends = candidates.cuts.ends[start + at] - start
         count = int(ends.searchsorted(span, side="right"))
-        offers = stage_scores.take(candidates.kinds[start + at][:count], axis=0)
+        offers = stage_scores.take(candidates.cuts.kinds[start + at][:count], axis=0)
         offers += scores[at]
         # The ends nearly always follow each other, and a slice is much quicker than a list of places.
         places = slice(at + 1, at + 1 + count) if not count or ends[count - 1] == at + count else ends[:count]
@@ -110,7 +104,7 @@ def _slots(candidates: CandidateStages, start: int, stop: int, vertical: bool, w
     for at in range(start, stop):
         if at not in best:
             continue
-        for end, kind in zip(candidates.ends[at].tolist(), candidates.kinds[at].tolist(), strict=True):
+        for end, kind in zip(candidates.cuts.ends[at].tolist(), candidates.cuts.kinds[at].tolist(), strict=True):
             score = best[at][0] + int(lengths[kind]) * _PER_CORE + 1
             if end <= stop and (end not in best or score < best[end][0]):
                 best[end] = score, (*best[at][1], Slot(at, end, kind, int(lengths[kind])))
