@@ -55,20 +55,21 @@ class BeamPlan:
 
 def thin(costs: Floats, sizes: Ints, count: int) -> StageOptions:
     """Keep `count` lengths of each stage in each choice of strips, out of the costs [kind, strips, l]."""
-    first, best = np.isfinite(costs).argmax(axis=2)[..., None], costs.argmin(axis=2)[..., None]
-    count = min(count, len(sizes))
+    count, possible = min(count, len(sizes)), costs.min(axis=2) < np.inf
+    rows = costs[possible]
+    first, best = (rows < np.inf).argmax(axis=1)[:, None], rows.argmin(axis=1)[:, None]
     # Closer together at the short end, where a little length buys the most.
     steps = np.arange(count)
-    index = np.minimum(
-        first + np.maximum(steps, ((best - first) * (steps / max(count - 1, 1)) ** 1.5).astype(np.int64)), best
-    )
+    spread = np.maximum(steps, ((best - first) * (steps / max(count - 1, 1)) ** 1.5).astype(np.int64))
+    places = np.minimum(first + spread, best) + len(sizes) * np.arange(len(rows))[:, None]
     # Each option falls back to the cheapest length that is no longer.
-    cheapest = np.minimum.accumulate(costs, axis=2)
-    improves = np.concatenate([cheapest[..., :1] < np.inf, cheapest[..., 1:] < cheapest[..., :-1]], axis=2)
-    where = np.maximum.accumulate(improves * np.arange(costs.shape[2], dtype=np.int16), axis=2)
-    index = np.take_along_axis(where, index, axis=2).astype(np.int64)
-    cost = np.take_along_axis(costs, index, axis=2).astype(np.float64)
-    return StageOptions(np.where(np.isfinite(cost), sizes[index], NEVER), cost)
+    improves = rows < np.inf
+    improves[:, 1:] = rows[:, 1:] < np.minimum.accumulate(rows, axis=1)[:, :-1]
+    records = improves.ravel().nonzero()[0]
+    places = records[records.searchsorted(places, side="right") - 1]
+    options = StageOptions(np.full((*possible.shape, count), NEVER), np.full((*possible.shape, count), np.inf))
+    options.length[possible], options.cost[possible] = sizes[places % len(sizes)], rows.take(places)
+    return options
 
 
 def shortest_paths(cuts: Cuts, costs: Floats) -> Floats:

@@ -1,11 +1,21 @@
 """SRAM goes to weights and KV cache, and what does not is itemised."""
 
-from small_problems import mesh
+import random
+
+import pytest
+from family_variants import VARIANTS
+from small_problems import FAMILIES, mesh, random_config
+from stateful_configs import STATEFUL
 
 import waferscale as ws
+from waferscale.mapper.cost_model import PassCosts
 from waferscale.mapper.driver import map_problem
+from waferscale.mapper.lowering.allocate import peak_bytes
+from waferscale.mapper.lowering.builder import Builder
 from waferscale.mapper.lowering.lower import decode_program
-from waferscale.mapper.problem import MappingProblem
+from waferscale.mapper.lowering.rules import build
+from waferscale.mapper.problem import GEMM_ALGORITHMS, MappingProblem, Shard
+from waferscale.mapper.shapes import Shapes
 from waferscale.models.load import load_model
 
 ONE_HEAD = {"model_type": "llama", "hidden_size": 6, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 8}
@@ -43,3 +53,17 @@ def test_spare_columns_hold_the_kv_cache_of_other_sequences():
     # One head of two RoPE pairs can use two columns, so three groups of them take two sequences each.
     assert stage.cache_bytes < 5 * 4 * 2 * 2 * 4
     assert result.verification.max_logit_error < 1e-5
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *VARIANTS, *STATEFUL])
+def test_the_search_budgets_the_scratch_that_is_allocated(family):
+    rng = random.Random(family)
+    problem = MappingProblem(load_model(random_config(rng, family)).spec, mesh(7, 7), 20, batch=3)
+    shapes = Shapes(problem)
+    for product in (None, *(GEMM_ALGORITHMS if problem.can_shard_tokens else ["broadcast"])):
+        costs = PassCosts(problem, shapes, 3, 20, product)
+        for op in problem.spec.distinct_ops[: -1 if product else None]:
+            shard = Shard.whole(problem.spec.ops.index(op), op)
+            for rows, columns in ((1, 1), (1, 4), (5, 1), (2, 2), (rng.randint(2, 7), rng.randint(2, 7))):
+                build(b := Builder(problem, 0, rows, columns, costs.work), shard)
+                assert costs.scratch_bytes(shard)[rows - 1, columns - 1] == peak_bytes(b.scratch, b.steps), op.name
