@@ -6,21 +6,24 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from executor_helpers import COLUMNS, ROWS, Bench, close
+from executor_helpers import AT, COLUMNS, ROWS, Bench, close
 from small_problems import first_problem
+from stateful_configs import STATEFUL
 
 from waferscale.mapper.driver import map_problem
 from waferscale.mapper.lowering.lower import decode_program
 from waferscale.mapper.schedule import prefill_phase
 from waferscale.models.random_weights import RandomWeights
 from waferscale.runtime.decoder import prefill
-from waferscale.wafer.executor import Machine, assembler, host_bytes
+from waferscale.wafer.executor import Machine, assembler, communication, host_bytes
 from waferscale.wafer.ir import operations as op
-from waferscale.wafer.ir.memory import Tile
-from waferscale.wafer.ir.program import Region
+from waferscale.wafer.ir.memory import Even, Load, Tile
+from waferscale.wafer.ir.program import Group, Region
+from waferscale.wafer.ir.steps import Reduce
 from waferscale.wafer.kernels import interpreter
 
 
@@ -38,6 +41,69 @@ def test_a_kernel_that_is_compiled_for_its_sizes_gives_the_same_bits(monkeypatch
     general = linear(tokens, inputs)
     monkeypatch.setattr(assembler, "_HOT_GROUPS", 1)
     np.testing.assert_array_equal(linear(tokens, inputs), general)
+
+
+def reduced(axis, algorithm, runs, dtype, combine):
+    """Nineteen elements are a whole block of a row's and a part of one, and for a column an odd number."""
+    bench = Bench(Region(0, 0, 0, 19, 19))
+    (buffer, _), group = bench.random(1, 19, dtype=dtype), Group(axis, 18 // runs, runs)
+    moved = bench.run(Reduce(buffer=buffer, group=group, algorithm=algorithm, combine=combine, **AT)).moved()
+    return np.take(bench[buffer], [*group.roots, 18], axis=int(axis == "x")), moved.byte_hops
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        ("x", "tree", 2, "fp32", "sum"),
+        ("x", "two-phase", 1, "bf16", "sum"),
+        ("y", "chain", 1, "fp16", "sum"),
+        ("y", "tree", 1, "fp32", "sum"),
+        ("y", "star", 1, "fp32", "max"),
+    ],
+)
+def test_a_reduction_that_is_compiled_for_its_tree_gives_the_same_bits(monkeypatch, how):
+    general, hops = reduced(*how)
+    monkeypatch.setattr(assembler, "_HOT_GROUPS", 1)
+    monkeypatch.setattr(communication, "_TREE_USES", 1)
+    monkeypatch.setattr(communication, "_tree", trees := Mock(wraps=communication._tree))
+    compiled, compiled_hops = reduced(*how)
+    np.testing.assert_array_equal(compiled, general)
+    assert (compiled_hops, trees.call_count) == (hops, 1)
+
+
+def attended(sequences):
+    """Two KV heads of four features, each shared by three query heads, and five slots."""
+    bench, tokens = Bench(), len(sequences)
+    (queries, q), (cache, kv) = bench.random(tokens, 24), bench.random(2, 6, 2, 2, 4, use="cache")
+    scores, mixed = bench.buffer(tokens, 30), bench.buffer(tokens, 24)
+    steps = op.Scores(queries, cache, scores, 3, 5), op.Values(scores, cache, mixed, 3, 5)
+    bench.run(*steps, positions=range(tokens), sequences=sequences)
+    keys, values = np.moveaxis(kv[:, :, sequences, :5], 4, 0)
+    expected = np.einsum("rcthmf,rctshf,rctshg->rcthmg", q.reshape(ROWS, COLUMNS, tokens, 2, 3, 4), keys, values)
+    close(bench[mixed], expected.reshape(ROWS, COLUMNS, tokens, 24), 1e-4)
+    return bench[mixed]
+
+
+@pytest.mark.parametrize("sequences", [[1] * 5, [0, 1, 0, 1, 1]])
+def test_attention_that_is_compiled_for_narrow_heads_gives_the_same_bits(monkeypatch, sequences):
+    general = attended(sequences)
+    monkeypatch.setattr(assembler, "_HOT_GROUPS", 1)
+    np.testing.assert_array_equal(attended(sequences), general)
+
+
+def test_cores_whose_tile_is_all_padding_give_only_their_part_of_the_bias():
+    bench = Bench()
+    (source, x), (bias, b) = bench.random(2, 3), bench.random(1, 1, 1, use="weights")
+    tile, target = Tile(bench.buffer(1, 3, 3, use="weights")), bench.buffer(2, 3)
+    load = Load(tile, (("w", Even("x", 0, 20, 3)),), Even("y", 0, 5, 3))  # The last row and the last panel pad.
+    program = bench.program(op.Linear(source, tile, Tile(bias), target, "y"), loads=[load])
+    machine, w = Machine(program), bench.rng.standard_normal((20, 5)).astype(np.float32)
+    machine.load(lambda _: w)
+    for buffer in (source, bias, target):
+        machine.poke(buffer, bench.values[buffer])
+    machine.run(program, [0], [0], [0])
+    tiles = np.pad(w, ((0, 3 * COLUMNS - 20), (0, 3 * ROWS - 5))).reshape(COLUMNS, 3, ROWS, 3)
+    close(machine.peek(target), np.einsum("rcti,cori->rcto", x, tiles) + b[..., 0] * np.eye(3)[:, None, None], 1e-5)
 
 
 def test_a_matmul_on_a_processor_with_narrow_vectors():
@@ -72,10 +138,10 @@ def test_the_buffers_of_many_stages_take_the_room_of_two():
     assert host_bytes([bench.program()]) == 8 * 4 * (132 + 128)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_interleaved_passes_give_what_they_would_one_after_another(seed):
+@pytest.mark.parametrize(("seed", "family"), list(enumerate([None] * 12 + [*STATEFUL])))
+def test_interleaved_passes_give_what_they_would_one_after_another(seed, family):
     rng = random.Random(seed)
-    while (problem := first_problem(rng, fitting=True)).batch == 1:
+    while (problem := first_problem(rng, True, family)).batch == 1:
         pass
     program = decode_program(map_problem(problem), 1, problem.context)
     alone, together = machines = Machine(program), Machine(program)

@@ -1,5 +1,6 @@
 """Encodes the steps that send messages, with the tables that their kernels follow and the tallies that they write."""
 
+from collections import Counter
 from functools import lru_cache
 from math import gcd
 
@@ -14,6 +15,7 @@ from waferscale.wafer.ir.memory import Buffer, Ints, cdiv
 from waferscale.wafer.ir.program import Program
 from waferscale.wafer.ir.steps import (
     KVScatter,
+    Reduce,
     Transfer,
 )
 from waferscale.wafer.ir.steps.transfer import messages as messages_of
@@ -24,6 +26,8 @@ from waferscale.wafer.kernels.multicasts import Side
 from waferscale.wafer.kernels.trees import COMBINES, tree_number
 
 _LEAST_UNIT_ELEMENTS, _UNITS = 96, 8
+_TREE_USES, _TREE_CORES = 8, 256
+"""A reduction gets a kernel of its own if a pass runs it this often. A longer line would take seconds to compile."""
 
 
 def _rows_together(elements: int, rows: int) -> int:
@@ -45,6 +49,8 @@ class Communication:
     def __init__(self, program: Program, code: Assembler, tallies: list[tuple[Account, Ints]]) -> None:
         self._program, self._code, self._tallies = program, code, tallies
         self._regions = code.sram.regions
+        reducing = (step for step in program.steps if isinstance(step, Reduce))
+        self._uses = Counter(patterns.reduction(step.group, step.algorithm) for step in reducing)
         self._placed: dict[tuple[int, MessageTable, range | None], Lines] = {}
 
     def clear(self, buffer: Buffer) -> None:
@@ -103,7 +109,8 @@ class Communication:
             emit(reductions.merge, units, 2 * work, rows, buffer.width, lines, buffer, pattern.cores, each_run)
             return
         common = rows, lines, buffer, buffer.width, COMBINES.index(combine)
-        hot = pattern.varies == "never" and self._code.is_hot(panels(region) * region.rows)
+        pays = self._uses[pattern] >= _TREE_USES and pattern.cores <= _TREE_CORES
+        hot = pays and self._code.is_hot(panels(region) * region.rows)
         if lines.along_y and hot and pattern.runs == 1:
             emit(reductions.reduce_tree_along_y, units, work // LANES, *common, _tree(pattern))
         elif lines.along_y:
