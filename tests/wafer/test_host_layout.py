@@ -71,24 +71,26 @@ def test_a_reduction_that_is_compiled_for_its_tree_gives_the_same_bits(monkeypat
     assert (compiled_hops, trees.call_count) == (hops, 1)
 
 
-def attended(sequences):
-    """Two KV heads of four features, each shared by three query heads, and five slots."""
-    bench, tokens = Bench(), len(sequences)
-    (queries, q), (cache, kv) = bench.random(tokens, 24), bench.random(2, 6, 2, 2, 4, use="cache")
-    scores, mixed = bench.buffer(tokens, 30), bench.buffer(tokens, 24)
-    steps = op.Scores(queries, cache, scores, 3, 5), op.Values(scores, cache, mixed, 3, 5)
+def attended(sequences, heads, members, features):
+    bench, tokens, shape = Bench(), len(sequences), (heads, members, features)
+    (queries, q), (cache, kv) = (
+        bench.random(tokens, math.prod(shape)),
+        bench.random(2, 6, 2, heads, features, use="cache"),
+    )
+    scores, mixed = bench.buffer(tokens, heads * members * 5), bench.buffer(*queries.shape)
+    steps = op.Scores(queries, cache, scores, members, 5), op.Values(scores, cache, mixed, members, 5)
     bench.run(*steps, positions=range(tokens), sequences=sequences)
     keys, values = np.moveaxis(kv[:, :, sequences, :5], 4, 0)
-    expected = np.einsum("rcthmf,rctshf,rctshg->rcthmg", q.reshape(ROWS, COLUMNS, tokens, 2, 3, 4), keys, values)
-    close(bench[mixed], expected.reshape(ROWS, COLUMNS, tokens, 24), 1e-4)
+    expected = np.einsum("rcthmf,rctshf,rctshg->rcthmg", q.reshape(ROWS, COLUMNS, tokens, *shape), keys, values)
+    close(bench[mixed], expected.reshape(q.shape), 1e-4)
     return bench[mixed]
 
 
-@pytest.mark.parametrize("sequences", [[1] * 5, [0, 1, 0, 1, 1]])
-def test_attention_that_is_compiled_for_narrow_heads_gives_the_same_bits(monkeypatch, sequences):
-    general = attended(sequences)
+@pytest.mark.parametrize("how", [([1] * 5, 2, 3, 4), ([0, 1, 0, 1, 1], 2, 3, 4), ([1], 1, 1, 3)])
+def test_attention_that_is_compiled_for_its_heads_gives_the_same_bits(monkeypatch, how):
+    general = attended(*how)
     monkeypatch.setattr(assembler, "_HOT_GROUPS", 1)
-    np.testing.assert_array_equal(attended(sequences), general)
+    np.testing.assert_array_equal(attended(*how), general)
 
 
 def test_cores_whose_tile_is_all_padding_give_only_their_part_of_the_bias():

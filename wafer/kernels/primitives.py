@@ -79,6 +79,8 @@ def register(key: Any, emit: Callable[..., Any], typer: Callable[..., Any], *pat
 
     def lower(context: Any, into: Any, found: Any, values: Any) -> Any:
         into.function.attributes.add("optsize")  # Loops here are short: unrolled, they take longer to run and compile.
+        # An address is a sum of integers. LLVM may take any term as the pointer, which inlining can then make zero.
+        set.add(into.function.attributes, "null_pointer_is_valid")  # llvmlite's own `add` does not know it.
         builder.set(into)
         codegen.set(context.codegen())
         with in_pairs(any(kind in _PAIRED.values() for kind in found.args)):
