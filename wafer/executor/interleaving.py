@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from waferscale.wafer.executor.assembler import Assembler, Instruction, LiveRange, PassAddress, ViewWords, view_of
+from waferscale.wafer.executor.assembler import Instruction, LiveRange, PassAddress, ViewWords, view_of
 from waferscale.wafer.executor.encoder import Encoded
-from waferscale.wafer.executor.sram import Bytes, HostSram
+from waferscale.wafer.executor.sram import HostSram
 from waferscale.wafer.ir.memory import BITS, Ints, cdiv
 from waferscale.wafer.kernels import CACHE_LINE_BYTES
 from waferscale.wafer.kernels.interpreter import BACK, FUNCTION, HEADER, LENGTH, MOST_THREADS, TASK, WORK
@@ -26,8 +26,6 @@ from waferscale.wafer.kernels.views import DTYPES
 _MOST_TOGETHER = 8
 _MOST_CARRIED_BYTES, _MOST_CARRIED_BYTES_FOR_GEMVS = 10_000_000, 16_000_000
 """Copies of buffers that take more would leave the host's cache, and cost more than they save."""
-_MOST_PANEL_BYTES = 4_000_000
-"""A buffer that ends further into its panel would not stay in a thread's cache, so it counts as carried."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,6 @@ class PassCode:
     srams: list[HostSram]
     """Each pass's SRAM, as the host reads and writes it."""
     _copies: dict[int, NDArray[Any]] = field(default_factory=dict)
-    _threads_area: Bytes | None = None
 
     def copies_of(self, array: NDArray[Any]) -> NDArray[Any]:
         """Stack each pass's copy of an array of the encoder's."""
@@ -51,15 +48,21 @@ def in_place(encoded: Encoded) -> PassCode:
     return PassCode(np.array(encoded.code.words, np.int64), stops, [encoded.code.sram])
 
 
-def _split(code: Assembler) -> tuple[dict[LiveRange, range], list[LiveRange]]:
-    """Find what goes in a thread's area, with its bytes there, and what is carried."""
+def _share_bytes(sram: HostSram, parts: int) -> int:
+    return len(sram.threads_area) // (parts * CACHE_LINE_BYTES) * CACHE_LINE_BYTES
+
+
+def _split(encoded: Encoded, count: int) -> tuple[dict[LiveRange, range], list[LiveRange]]:
+    """Find what goes in a thread's area, with its bytes there, and what is carried or finds no room there."""
+    code = encoded.code
+    room = _share_bytes(code.sram, MOST_THREADS * (count if encoded.program.tokens == 1 else 1))
     places = {live: code.sram.in_panel(live.buffer) for live in code.live_ranges if not live.carried}
-    short_lived = {live: place for live, place in places.items() if place.stop <= _MOST_PANEL_BYTES}
+    short_lived = {live: place for live, place in places.items() if place.stop <= room}
     return short_lived, [live for live in code.live_ranges if live not in short_lived]
 
 
 def most_together(encoded: Encoded) -> int:
-    carried_bytes = encoded.code.sram.transient_bytes({live.buffer for live in _split(encoded.code)[1]})
+    carried_bytes = encoded.code.sram.transient_bytes({live.buffer for live in _split(encoded, _MOST_TOGETHER)[1]})
     room = _MOST_CARRIED_BYTES_FOR_GEMVS if encoded.program.tokens == 1 else _MOST_CARRIED_BYTES
     return max(min(room // max(carried_bytes, 1), _MOST_TOGETHER), 1)
 
@@ -71,7 +74,7 @@ def interleaved(encoded: Encoded, count: int) -> PassCode:
     their GEMVs with a tile are one matmul, which converts each weight once for several.
     """
     code, in_step = encoded.code, encoded.program.tokens == 1
-    short_lived, carried = _split(code)
+    short_lived, carried = _split(encoded, count)
     words = np.array(code.words, np.int64)
     steps = np.zeros_like(words)  # how each word changes from one pass to the next
 
@@ -79,17 +82,13 @@ def interleaved(encoded: Encoded, count: int) -> PassCode:
         for start in live.views:
             words[start : start + len(view)], steps[start] = view, step
 
-    panel_bytes = (
-        cdiv(max((place.stop for place in short_lived.values()), default=0), CACHE_LINE_BYTES) * CACHE_LINE_BYTES
-    )
-    thread_bytes = panel_bytes * (count if in_step else 1)
-    (area,) = code.sram.allocate([(MOST_THREADS, thread_bytes)])
-    address = area.ctypes.data
+    panel_lines = cdiv(max((place.stop for place in short_lived.values()), default=0), CACHE_LINE_BYTES)
+    area, thread_bytes = code.sram.threads_area.ctypes.data, _share_bytes(code.sram, MOST_THREADS)
     for live, place in short_lived.items():
-        view = code.view(live.buffer)._replace(address=address + place.start, panel_bytes=0, thread_bytes=thread_bytes)
-        move(live, view, panel_bytes * in_step)
+        view = code.view(live.buffer)._replace(address=area + place.start, panel_bytes=0, thread_bytes=thread_bytes)
+        move(live, view, panel_lines * CACHE_LINE_BYTES if in_step else 0)
     if count == 1:
-        return PassCode(words, [stop for stop, _ in encoded.host_steps], [code.sram], {}, area)
+        return PassCode(words, [stop for stop, _ in encoded.host_steps], [code.sram])
 
     buffers = {live.buffer for live in carried}
     srams, carried_bytes = code.sram.copies(buffers, count), code.sram.transient_bytes(buffers)
@@ -98,7 +97,7 @@ def interleaved(encoded: Encoded, count: int) -> PassCode:
     copies = _copy_arrays(encoded, count, words, steps)
     merged = [in_step and _merge_gemvs(each, count, words, steps) for each in code.instructions]
     ordered, places = _ordered(code.instructions, words + np.arange(count)[:, None] * steps, in_step, merged)
-    return PassCode(ordered, [places[stop] for stop, _ in encoded.host_steps], srams, copies, area)
+    return PassCode(ordered, [places[stop] for stop, _ in encoded.host_steps], srams, copies)
 
 
 def _copy_arrays(encoded: Encoded, count: int, words: Ints, steps: Ints) -> dict[int, NDArray[Any]]:

@@ -13,6 +13,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeAlias
 
@@ -28,6 +29,9 @@ Bytes: TypeAlias = NDArray[np.uint8]
 Shape: TypeAlias = tuple[int, int]
 """A number of panels, and the bytes of one."""
 _SLIGHT_PADDING = 1.1
+_THREADS_AREA_BYTES = 2**26
+_MARGIN_BYTES = 12 * CACHE_LINE_BYTES
+"""An allocation has this much more, to align it, and for whole vectors to overhang at either end."""
 
 
 def panels(region: Region) -> int:
@@ -102,13 +106,19 @@ class HostSram:
         self._spill = spill
         self._layout = _Layout(program, padding_bytes)
         self.regions, self.packed = self._layout.regions, self._layout.packed
-        self._lasting = self.allocate(self._layout.lasting())
+        self._lasting = self._allocate(self._layout.lasting())
         self._packed = dict(zip(self.packed, self._lasting[len(self.regions) :], strict=True))
         self._ends = [0] * len(self.regions)
         self._transient = self._allocate_transient(self._ends)
         self._homes = _homes(program)
         self.program = program
         self.admit(program)
+
+    @cached_property
+    def threads_area(self) -> Bytes:
+        """This is room for the short-lived buffers of the panels at hand. Only the part in use takes memory."""
+        area: Bytes = _aligned(np.zeros(_THREADS_AREA_BYTES + _MARGIN_BYTES, np.uint8))[:_THREADS_AREA_BYTES]
+        return area
 
     def admit(self, program: Program) -> bool:
         """Make room for a Program, and say whether that moved the transient buffers, whose contents are then lost."""
@@ -134,7 +144,7 @@ class HostSram:
     def copies(self, buffers: Collection[Buffer], count: int) -> list[Self]:
         """Give the same SRAM several times, each with its own area for these buffers. The areas lie end to end."""
         shapes = self._layout.transient(_in_use(self.program, buffers))
-        areas, copies = self.allocate(_in_turns(shapes) * count), [copy.copy(self) for _ in range(count)]
+        areas, copies = self._allocate(_in_turns(shapes) * count), [copy.copy(self) for _ in range(count)]
         for number, each in enumerate(copies):
             each._transient = _by_stage(areas[2 * number : 2 * number + 2], shapes)
         return copies
@@ -189,17 +199,21 @@ class HostSram:
 
     def _allocate_transient(self, ends: Sequence[int]) -> list[Bytes]:
         shapes = self._layout.transient(ends)
-        return _by_stage(self.allocate(_in_turns(shapes)), shapes)
+        return _by_stage(self._allocate(_in_turns(shapes)), shapes)
 
-    def allocate(self, shapes: list[Shape]) -> list[Bytes]:
+    def _allocate(self, shapes: list[Shape]) -> list[Bytes]:
         sizes = [math.prod(shape) for shape in shapes]
-        total = sum(sizes) + 12 * CACHE_LINE_BYTES  # to align, and for whole vectors to overhang at either end
+        total = sum(sizes) + _MARGIN_BYTES
         try:
             whole = _spilled(self._spill, total) if self._spill else np.zeros(total, np.uint8)
         except MemoryError:
             raise InputError(f"the host has no {total:,} B of memory for the SRAM; use --spill DIR") from None
-        parts = np.split(whole[CACHE_LINE_BYTES + -whole.ctypes.data % CACHE_LINE_BYTES :], np.cumsum(sizes))
+        parts = np.split(_aligned(whole), np.cumsum(sizes))
         return [part.reshape(shape) for part, shape in zip(parts[:-1], shapes, strict=True)]
+
+
+def _aligned(whole: Bytes) -> Bytes:
+    return whole[CACHE_LINE_BYTES + -whole.ctypes.data % CACHE_LINE_BYTES :]
 
 
 def _homes(program: Program) -> dict[tuple[int, str], tuple[int, int]]:
