@@ -15,8 +15,10 @@ _FILLS = (0.97, 0.92, 0.85, 0.75)
 """Strips leave gaps. The relaxation is given the first part of the cores, and then less while mappings fall short."""
 _CLOSE, _USUAL_EXCESS = 1.07, 1.03
 """A mapping within the first of the best forecast ends the search. Few come closer to their own than the second."""
-_FAR = 1.3
-"""Beyond this, the relaxation has misjudged the problem, and the plainest batching is tried too."""
+_FAR, _OVERFULL = 1.3, 1.03
+"""The relaxation has misjudged a mapping that is slower by the first than a forecast with the second times the cores.
+That happens on nearly full wafers, which its coarse shapes cannot fill. The plainest batchings are then tried too."""
+_GAIN = 1.02
 _LOAD_MARGIN = 1.5
 """Stages with more than this multiple of the forecast's load are not considered."""
 
@@ -28,12 +30,15 @@ def best_proposal(
     propose: Callable[[CandidateStages], Iterable[Proposal]],
 ) -> Proposal:
     """Map for each promising batching, and keep the mapping that serves fastest with its own best batching."""
-    problem, found = plain.problem, list[Proposal]()
+    problem, lengths, found = plain.problem, plain.problem.lengths, list[Proposal]()
+    assert lengths
 
     def attempt(forecast: Forecast) -> float:
-        if proposal := min(propose(_candidates(plain, forecast)), key=lambda each: each.score, default=None):
-            found.append(replace(proposal, goal=best_batching(proposal.mapping).cycles))
-        return min((each.goal / forecast.aim.output for each in found), default=np.inf)
+        """Map for one batching, and give the cycles for each output token."""
+        if not (proposal := min(propose(_candidates(plain, forecast)), key=lambda each: each.score, default=None)):
+            return np.inf
+        found.append(replace(proposal, goal=best_batching(proposal.mapping).cycles))
+        return found[-1].goal / lengths.output
 
     # With a fixed region the fewest stages come first, and buffers could only add to them.
     cores, best = 0 if problem.region else wafers * problem.hardware.cores, np.inf
@@ -43,13 +48,16 @@ def best_proposal(
         for forecast in relaxation.forecasts(fill * cores):
             if _USUAL_EXCESS * untried.get(forecast.aim.batching, hope) < best:
                 untried[forecast.aim.batching] = np.inf
-                best = attempt(forecast)
+                best = min(best, attempt(forecast))
                 break
         if best <= _CLOSE * hope:
             break
-    if best > _FAR * hope:
-        # This needs no more room than every mapping promises, so it fits.
-        attempt(Forecast(relaxation.aim(Batching(min(problem.microbatch, problem.batch), 1)), np.inf, np.inf, 1.0))
+    if best > _FAR * min((each.token_cycles for each in relaxation.forecasts(_OVERFULL * cores)), default=0.0):
+        # The first needs no more room than every mapping promises, so it fits. Larger ones follow while they gain.
+        batching, before = Batching(min(problem.microbatch, problem.batch), 1), np.inf
+        while _GAIN * (cycles := attempt(Forecast(relaxation.aim(batching), np.inf, np.inf, 1.0))) < before and cores:
+            size, before = 2 * max(batching.microbatch, batching.chunk), cycles
+            batching = Batching(min(size, problem.batch), min(size, max(lengths.prefilled, 1)))
     return min(found, key=lambda each: each.score)
 
 

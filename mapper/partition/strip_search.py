@@ -6,12 +6,16 @@ from waferscale.mapper.partition import equal_strips, strip_packing, unequal_str
 from waferscale.mapper.partition.candidates import CandidateStages
 from waferscale.mapper.partition.scoring import Proposal
 
-_SHORT_OF_ENDLESS, _SHORT_OF_FORECAST = 1.05, 1.1
+_SHORT_OF_ENDLESS, _SHORT_OF_FORECAST = 1.05, 1.06
 """Unequal strips are searched if equal ones are this much slower than endless wafers, or than a request's forecast."""
 _NEAR_BOUND, _BEATEN = 1.01, 1.2
 """Equal strips are given up for a mapping within the first of their bound, or the second ahead of their estimate."""
 _LOAD_SLACK = 1.1
 """In unequal strips, a stage's load is first held to this multiple of the forecast's."""
+_LIMITS, _LIMIT_PRECISION = 6, 1.06
+"""The bisection for the best limit on a stage's load ends after this many, or within this ratio."""
+_MOST_RELIEF = 2
+"""One step lowers that limit by at most this factor."""
 
 
 def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
@@ -22,7 +26,7 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
     if equal_strips.holds(candidates, wafers):
         if not any(_beats_equal_strips(each, candidates, wafers) for each in found):
             found += equal_strips.propose(candidates, wafers)
-    elif all(map(_queues, found)):
+    elif not found:
         found += strip_packing.pack(candidates, wafers)
     return found
 
@@ -31,7 +35,7 @@ def _for_latency(candidates: CandidateStages, wafers: int) -> list[Proposal]:
     enough = _SHORT_OF_ENDLESS * candidates.least_cost
     if equal_strips.lower_bound(candidates, wafers) <= enough and equal_strips.estimate(candidates, wafers) <= enough:
         return []
-    return unequal_strips.propose(candidates, wafers)
+    return _in_unequal_strips(candidates, wafers, math.inf)
 
 
 def _for_requests(candidates: CandidateStages, wafers: int) -> list[Proposal]:
@@ -40,8 +44,25 @@ def _for_requests(candidates: CandidateStages, wafers: int) -> list[Proposal]:
     enough = _SHORT_OF_FORECAST * forecast.token_cycles * forecast.aim.output
     if equal_strips.estimate(candidates, wafers) <= enough < math.inf:
         return []
-    limits = dict.fromkeys((_LOAD_SLACK * forecast.load, math.inf))
-    return next(filter(None, (unequal_strips.propose(candidates, wafers, slowest) for slowest in limits)), [])
+    return _in_unequal_strips(candidates, wafers, _LOAD_SLACK * forecast.load)
+
+
+def _in_unequal_strips(candidates: CandidateStages, wafers: int, slowest: float) -> list[Proposal]:
+    """Starting from `slowest`, bisect for the limit on a stage's load at which users no longer queue."""
+    found, low, high = list[Proposal](), 0.0, math.inf
+    for _ in range(_LIMITS):
+        if not (proposal := unequal_strips.search(candidates, wafers, slowest)):
+            low = slowest
+        else:
+            found.append(proposal)
+            if (relief := _queueing(proposal, candidates)) <= _LIMIT_PRECISION:
+                break
+            high = min(slowest, proposal.bottleneck)
+            low = max(low, high / min(relief, _MOST_RELIEF) ** 2)
+        if high <= _LIMIT_PRECISION * low:
+            break
+        slowest = math.sqrt(low * high)
+    return found
 
 
 def _beats_equal_strips(proposal: Proposal, candidates: CandidateStages, wafers: int) -> bool:
@@ -50,7 +71,8 @@ def _beats_equal_strips(proposal: Proposal, candidates: CandidateStages, wafers:
     return _BEATEN * proposal.goal < equal_strips.estimate(candidates, wafers)
 
 
-def _queues(proposal: Proposal) -> bool:
-    """Say whether users wait at the slowest stage, which strip packing does more to shorten."""
-    problem = proposal.mapping.problem
-    return proposal.bottleneck * (problem.passes if problem.objective == "latency" else 1) > proposal.latency
+def _queueing(proposal: Proposal, candidates: CandidateStages) -> float:
+    """Give the factor by which waiting at the slowest stage lengthens a token, or a request."""
+    if forecast := candidates.forecast:
+        return proposal.goal / (proposal.latency * forecast.aim.output)
+    return proposal.goal / proposal.latency

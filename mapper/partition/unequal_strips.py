@@ -21,10 +21,10 @@ _WIDTHS = 24
 """The beam search tries this many widths of each strip."""
 
 
-def propose(candidates: CandidateStages, wafers: int, slowest: float = np.inf) -> list[Proposal]:
+def search(candidates: CandidateStages, wafers: int, slowest: float = np.inf) -> Proposal | None:
     """Give the cheapest layout that is found with no stage's load over `slowest`, if any fits."""
     if candidates.least_cost == np.inf:
-        return []
+        return None
     runs, table = candidates.runs, _StripTable(candidates, slowest)
     # To the beam search a wafer is one strip, along which the widths of the real strips add up.
     rooms = [EqualStrips(vertical, 1, *sides(runs.problem.hardware, vertical)[::-1]) for vertical in (False, True)]
@@ -39,7 +39,7 @@ def propose(candidates: CandidateStages, wafers: int, slowest: float = np.inf) -
                 for wafer in room.fill(found[1])
                 for strip in wafer.slots
             ]
-    return [from_layout(candidates, refine(candidates, layout, slowest))] if layout else []
+    return from_layout(candidates, refine(candidates, layout, slowest)) if layout else None
 
 
 class _StripTable:
