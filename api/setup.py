@@ -55,11 +55,13 @@ class Setup:
 
     def mapping(self) -> Placement:
         """Return the saved mapping, or else run the mapper. Raises `NoFit`."""
-        from waferscale.mapper.driver import map_problem
-        from waferscale.mapper.saved import read_stages
+        if self.saved:
+            from waferscale.mapper.saved import read_stages
 
-        problem, saved = self.problem, self.saved
-        return read_stages(problem, saved.stages, saved.where) if saved else map_problem(problem)
+            return read_stages(self.problem, self.saved.stages, self.saved.where)
+        from waferscale.mapper.driver import map_problem
+
+        return map_problem(self.problem)
 
     def save(self, mapping: Placement, path: str | os.PathLike[str]) -> None:
         from waferscale.mapper.saved import write_stages
@@ -81,11 +83,13 @@ class Setup:
 
 
 def read_saved(source: Any) -> SavedMapping | None:
+    if source is None:
+        return None
     from waferscale.mapper.old_stages import upgrade
     from waferscale.mapper.saved_file import load_mapping
 
-    saved = None if source is None else load_mapping(source, _SAVED_OPTIONS)
-    if saved and saved.format == 1:
+    saved = load_mapping(source, _SAVED_OPTIONS)
+    if saved.format == 1:
         return upgrade(saved, _resolve(None, Options("map", {}), saved).problem)
     return saved
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from waferscale.mapper.problem import Mapping
+from waferscale.models.catalog import CATALOG
 from waferscale.models.load import load_model
 from waferscale.models.spec import ModelSpec
 from waferscale.planner.published import LAYER_RUNS, SERVICE_SPEEDS
@@ -70,11 +71,11 @@ def beyond_reported(mapping: Mapping, tokens_per_s: float) -> str | None:
 @cache
 def _reported_layers() -> list[tuple[float, float]]:
     """Give each reported model's multiply-adds and seconds a layer."""
-    specs = [load_model(each.model).spec for each in SERVICE_SPEEDS]
-    return [
-        (_layer_macs(spec), 1 / (each.tokens_per_s * spec.layers))
-        for spec, each in zip(specs, SERVICE_SPEEDS, strict=True)
-    ]
+    layers = []
+    for each in SERVICE_SPEEDS:
+        one = load_model(each.model, overrides=["num_hidden_layers=1"]).spec  # All their layers are alike.
+        layers.append((_layer_macs(one), 1 / (each.tokens_per_s * CATALOG[each.model].config["num_hidden_layers"])))
+    return layers
 
 
 def _layer_macs(spec: ModelSpec) -> float:

@@ -1,18 +1,16 @@
 """The lowering rules: how each operator runs on a rectangle of cores."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from waferscale.mapper.lowering.attention import head_columns, longest_chunk, lower_attention
 from waferscale.mapper.lowering.builder import Builder
 from waferscale.mapper.lowering.embedding import lower_embed, lower_head, lower_layer_embedding
-from waferscale.mapper.lowering.latent_attention import latent_columns, lower_latent_attention
 from waferscale.mapper.lowering.mixer import lower_mixer
 from waferscale.mapper.lowering.mlp import inner_columns, lower_mlp, lower_projection
 from waferscale.mapper.lowering.moe import lower_experts, lower_router
 from waferscale.mapper.lowering.norm import lower_norm
-from waferscale.mapper.lowering.recurrent import group_columns, lower_recurrent
-from waferscale.mapper.lowering.sparse_attention import lower_indexer
 from waferscale.mapper.problem import Shard
 from waferscale.models.ops import (
     MLP,
@@ -55,16 +53,24 @@ class Rule(NamedTuple):
     """It limits the tokens of a prompt that one pass may take."""
 
 
+def _deferred(module: str, function: str) -> Callable[..., Any]:
+    """Import a rule when it is first used. Few models need these, and their many kernels are slow to declare."""
+    return lambda *arguments: getattr(import_module(f"waferscale.mapper.lowering.{module}"), function)(*arguments)
+
+
+_LATENT = Rule(_deferred("latent_attention", "lower_latent_attention"), _deferred("latent_attention", "latent_columns"))
+_RECURRENT = Rule(_deferred("recurrent", "lower_recurrent"), _deferred("recurrent", "group_columns"))
+
 RULES: dict[type[Op], Rule] = {
     Embed: Rule(lower_embed),
     LayerEmbedding: Rule(lower_layer_embedding),
     Projection: Rule(lower_projection),
     Norm: Rule(lower_norm),
     Attention: Rule(lower_attention, head_columns, longest_chunk),
-    LatentAttention: Rule(lower_latent_attention, latent_columns),
-    Indexer: Rule(lower_indexer),
-    GatedDeltaNet: Rule(lower_recurrent, group_columns),
-    Mamba2: Rule(lower_recurrent, group_columns),
+    LatentAttention: _LATENT,
+    Indexer: Rule(_deferred("sparse_attention", "lower_indexer")),
+    GatedDeltaNet: _RECURRENT,
+    Mamba2: _RECURRENT,
     Mixer: Rule(lower_mixer),
     MLP: Rule(lower_mlp, inner_columns),
     Router: Rule(lower_router),

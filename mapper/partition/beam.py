@@ -16,6 +16,8 @@ Floats: TypeAlias = NDArray[np.floating]
 
 _MULTIPLIERS = np.array([0, *2.0 ** np.arange(-7, 9)])
 """Lagrange multipliers on length, in units of the least cost over all the strips' length."""
+_BOUND_ERROR = 1.01
+"""The bound guesses at what the ends of strips waste, and may be too high by this factor."""
 
 
 @dataclass(frozen=True)
@@ -126,19 +128,22 @@ def _relax(cuts: Cuts, options: StageOptions, room: Ints, crossing: Floats) -> t
     return multipliers, shortest_paths(cuts, each)
 
 
-def beam_search(cuts: Cuts, plan: BeamPlan) -> tuple[float, list[Slot]]:
-    """Run the beam search, and give the cost and the stages."""
+def beam_search(cuts: Cuts, plan: BeamPlan, to_beat: float = np.inf) -> tuple[float, list[Slot]]:
+    """Run the beam search, and give the cost and the stages. It may give up, with no stages, short of `to_beat`."""
     count, room, options, guide = len(cuts.ends), plan.strips, plan.options, plan.guide
     width = int(np.clip(1500 // count, 6, 256))
     starts = np.repeat(np.arange(count), [len(ends) for ends in cuts.ends])
     stops, kinds = np.concatenate(cuts.ends), np.concatenate(cuts.kinds)
+    farthest = [*(int(ends[-1]) if len(ends) else 0 for ends in cuts.ends), count]
     order = np.argsort(stops, kind="stable")
     arriving = np.split(order, np.searchsorted(stops[order], np.arange(1, count + 1)))
 
     position, cost = np.zeros((count + 1, width), np.int64), np.full((count + 1, width), np.inf)
     came_from = np.zeros((count + 1, width), np.int64)
-    cost[0, 0] = 0
+    cost[0, 0], reach = 0, farthest[0]
     for stop in range(1, count + 1):
+        if stop > reach:
+            return np.inf, []
         edges = arriving[stop]
         if guide.latest[stop] < 0 or not len(edges):
             continue
@@ -150,10 +155,16 @@ def beam_search(cuts: Cuts, plan: BeamPlan) -> tuple[float, list[Slot]]:
             continue
         live = live[_frontier(at[live], total[live])]
         if len(live) > width:
-            live = live[_diverse(total[live] + guide.crossing * at[live] + guide.remaining_cost(stop, at[live]), width)]
+            promise = total[live] + guide.crossing * at[live] + guide.remaining_cost(stop, at[live])
+            if promise.min() > _BOUND_ERROR * to_beat:
+                continue
+            live = live[_diverse(promise, width)]
+        reach = max(reach, farthest[stop])
         position[stop, : len(live)], cost[stop, : len(live)], came_from[stop, : len(live)] = at[live], total[live], live
 
     final = cost[count] + guide.crossing * room.wafer_length * cdiv(position[count], room.wafer_length)
+    if final.min() == np.inf:
+        return np.inf, []
     slots, stop, label = [], count, int(final.argmin())
     while stop:
         choices = len(arriving[stop]), width, options.length.shape[1]

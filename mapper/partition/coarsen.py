@@ -83,12 +83,12 @@ def _room_bytes(problem: MappingProblem, index: int) -> int:
 def _split(problem: MappingProblem, index: int) -> Iterator[Shard]:
     """Pieces small enough to fill the end of a wafer. A model of very many wafers gets fewer, to stay quick."""
     whole = Shard.whole(index, problem.spec.ops[index])
-    if problem.layers_per_stage and whole.op.layer is not None:
-        yield whole
-        return
     room, size = _room_bytes(problem, index), problem.op_bytes[index]
     stages = problem.needed_bytes / room
     count = cdiv(size * (16 if stages <= 64 else 8 if stages <= 512 else 4), room)
+    if count <= 1 or (problem.layers_per_stage and whole.op.layer is not None):
+        yield whole
+        return
     outer, inner = whole.op.shard_axes()
     if whole.op.shards_batch and size > 2 * whole.op.weight_bytes and problem.batch > 1:
         # A piece of the batch copies the weights, and a piece of the heads would copy the larger cache.

@@ -128,13 +128,16 @@ class _EqualStripSearch:
         """Bisect for the least load of the slowest stage at which the model still fits."""
         levels, sizes = np.sort(self._loads[self._loads < np.inf]), np.append(self._candidates.sizes, NEVER)
         levels = levels[np.append(True, levels[1:] > levels[:-1])]
-        least = np.minimum.accumulate(self._loads, axis=2)
+        least, strip_length, room = np.minimum.accumulate(self._loads, axis=2), self._strip_length, self._room
         low, high = -1, len(levels) - 1
         while high - low > 1 and (low < 0 or levels[high] > 1.002 * levels[low]):
             middle = (low + high) // 2
             lengths = sizes[(least > levels[middle]).sum(axis=2)]
-            fits = (length_needed(self._candidates.cuts, lengths, self._strip_length)[0] <= self._room).any()
-            low, high = (low, middle) if fits else (middle, high)
+            if (fits := length_needed(self._candidates.cuts, lengths, strip_length)[0] <= room).any():
+                # The strips that fail now would fail at every lower load.
+                high, least, strip_length, room = middle, least[:, fits], strip_length[fits], room[fits]
+            else:
+                low = middle
         return float(levels[high])
 
     def cheapest(self, slowest: float, stage_cost: float) -> list[_Found]:
@@ -144,8 +147,8 @@ class _EqualStripSearch:
             thorough = self.thorough or stage_cost == _FEWEST_STAGES
             plans = self.unlimited if (slowest, stage_cost) == (np.inf, 0) else self.plans(slowest, stage_cost)
             for plan in plans[: self.beams]:
-                if thorough or not found or plan.bound < min(each.value for each in found):
-                    found.append(_Found(*beam_search(self._candidates.cuts, plan), plan))
+                if plan.bound < (best := min((each.value for each in found if not thorough), default=np.inf)):
+                    found.append(_Found(*beam_search(self._candidates.cuts, plan, best), plan))
             self._cheapest[slowest, stage_cost] = sorted(found, key=attrgetter("value"))[: None if thorough else 1]
         return self._cheapest[slowest, stage_cost]
 

@@ -1,6 +1,7 @@
 """Every run of clusters that could be a stage. Layers repeat, so a model of any depth has few kinds of run."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import accumulate
@@ -106,15 +107,19 @@ class Runs:
     def _enumerate(self) -> None:
         problem, count = self.problem, len(self.clusters)
         held = list(accumulate((sum(map(self._bytes, each.shards)) for each in self.clusters), initial=0.0))
+        bodies_before = list(accumulate((bool(each.layers) for each in self.clusters), initial=0))
         known: dict[tuple[int | None, int], int] = {}
+        sequences: dict[tuple[int, ...], list[int]] = {}
         for start in range(count):
-            found: dict[int, int] = {}
-            shards: list[Shard] = []
-            kind, merged = None, start
-            for stop in self._stops(start, held):
-                if (key := (kind, self.cluster_kinds[stop - 1])) not in known:
-                    known[key], merged = self._add(start, stop, kind, shards, merged), stop
-                found[stop] = kind = known[key]
+            last = self._last_stop(start, held, bodies_before)
+            if (sequence := tuple(self.cluster_kinds[start:last])) not in sequences:
+                shards: list[Shard] = []
+                kind, merged, sequences[sequence] = None, start, []
+                for stop, cluster in enumerate(sequence, start + 1):
+                    if (key := (kind, cluster)) not in known:
+                        known[key], merged = self._add(start, stop, kind, shards, merged), stop
+                    sequences[sequence].append(kind := known[key])
+            found = dict(enumerate(sequences[sequence], start + 1))
             if start == 0 and not problem.cuts and problem.needed_bytes - problem.op_bytes[-1] <= problem.wafer_bytes:
                 # All the layers as one stage, however many; with the head too, a tied table is stored once.
                 bodies = [at + 1 for at, cluster in enumerate(self.clusters) if cluster.layers]
@@ -128,16 +133,18 @@ class Runs:
         outer, inner = shard.op.shard_axes()
         return self.problem.op_bytes[shard.index] * len(shard.outer) * len(shard.inner) / (outer * inner)
 
-    def _stops(self, start: int, held: Sequence[float]) -> Iterator[int]:
-        problem, groups = self.problem, 0
-        last = start + 1 if problem.cuts else len(self.clusters) if problem.region else start + LONGEST
-        for stop in range(start + 1, min(last, len(self.clusters)) + 1):
-            groups += bool(self.clusters[stop - 1].layers)
-            cores = problem.region[0] * problem.region[1] if problem.region and groups else problem.hardware.cores
+    def _last_stop(self, start: int, held: Sequence[float], bodies_before: Sequence[int]) -> int:
+        """Find where the longest run from `start` ends. `bodies_before` counts the clusters that hold layers."""
+        problem = self.problem
+
+        def too_long(stop: int) -> bool:
+            bodies = bodies_before[stop] - bodies_before[start]
+            cores = problem.region[0] * problem.region[1] if problem.region and bodies else problem.hardware.cores
             too_large = held[stop] - held[start] > _UNEVEN * cores * problem.hardware.usable_bytes
-            if stop > start + 1 and (too_large or (problem.layers_per_stage and groups > 1)):
-                return
-            yield stop
+            return too_large or bool(problem.layers_per_stage and bodies > 1)
+
+        last = start + 1 if problem.cuts else len(self.clusters) if problem.region else start + LONGEST
+        return start + 1 + bisect_left(range(start + 2, min(last, len(self.clusters)) + 1), True, key=too_long)
 
     def _add(self, start: int, stop: int, shorter: int | None, shards: list[Shard], merged: int) -> int:
         """Record a new kind of run. `shards` are those up to cluster `merged`, and are extended in place."""

@@ -32,7 +32,7 @@ def search(candidates: CandidateStages, wafers: int, slowest: float = np.inf) ->
     cuts = runs.only(options.cost.min(axis=(1, 2)) < np.inf)
     best, layout = np.inf, list[Strip]()
     for plan in rank(cuts, options, rooms, wafers, candidates.flight(wafers), slowest):
-        if plan.bound < best and (found := beam_search(cuts, plan))[0] < best:
+        if plan.bound < best and (found := beam_search(cuts, plan, best))[0] < best:
             best, room = found[0], plan.strips
             layout = [
                 Strip(wafer.wafer, room.vertical, strip.length, table.stages(strip, room))

@@ -32,14 +32,22 @@ def test_version_and_a_misspelt_command():
     assert "inspect" in refused("inspekt", "gpt2")
 
 
-@pytest.mark.parametrize("args", [["--help"], ["list"], ["inspect", "gpt2"], ["plan", "llama-3.1-8b", "--hw", "h100"]])
-def test_quick_commands_import_nothing_heavy(args):
+def imported_by(args):
     done = subprocess.run(
         [COMMAND[0], "-X", "importtime", *COMMAND[1:], *args], capture_output=True, text=True, check=True
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
-    assert not imported & {"numpy", "numba", "networkx", "huggingface_hub"}
+    return imported
+
+
+@pytest.mark.parametrize("args", [["--help"], ["list"], ["inspect", "gpt2"], ["plan", "llama-3.1-8b", "--hw", "h100"]])
+def test_quick_commands_import_nothing_heavy(args):
+    assert not imported_by(args) & {"numpy", "numba", "networkx", "huggingface_hub"}
+
+
+def test_mapping_imports_only_numpy_of_the_heavy_packages():
+    assert imported_by(["map", "gpt2"]) & {"numpy", "numba", "networkx", "huggingface_hub"} == {"numpy"}
 
 
 def test_the_shell_completes_commands_and_models():

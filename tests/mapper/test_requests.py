@@ -16,6 +16,7 @@ from waferscale.mapper.schedule import decode_phase, prefill_phase
 from waferscale.mapper.shapes import Shapes
 from waferscale.models.load import load_model
 from waferscale.models.sizes import weight_bytes
+from waferscale.wafer.hardware.file import load_hardware
 
 
 def serving_problem(seed):
@@ -84,3 +85,17 @@ def test_one_or_two_more_wafers_are_offered_only_when_they_are_much_faster():
     times = [request_time(mapper.map(fewest + more)).cycles for more in range(4)]
     assert times[0] > 1.5 * times[1] and times[1] < 1.5 * times[3]
     assert mapper.much_faster(fewest)[0] == fewest + 1 and mapper.much_faster(fewest + 1) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "users", "lengths", "change"),
+    [
+        ("qwen3-32b", 64, Lengths(2000, 300), {"objective": "latency"}),
+        ("qwen3-30b-a3b", 256, Lengths(300, 1500), {"microbatch": 2}),
+    ],
+)
+def test_a_free_choice_is_no_slower_on_wafers_that_the_forecast_cannot_fill(name, users, lengths, change):
+    problem = MappingProblem(load_model(name).spec, load_hardware("wse3"), lengths.prompt + lengths.output, users)
+    problem = replace(problem, objective="request", lengths=lengths)
+    free, forced = (request_time(Mapper(each).map(3)).cycles for each in (problem, replace(problem, **change)))
+    assert free <= 1.03 * forced

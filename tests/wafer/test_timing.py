@@ -12,6 +12,7 @@ from waferscale.wafer.ir.cost import Cost
 from waferscale.wafer.ir.memory import BITS, Buffer, Tile, TokenSharding
 from waferscale.wafer.ir.operations import Add, ExpertUp, Linear, Routing
 from waferscale.wafer.ir.program import Context, Group, Origin, Program, Region, Stage, Step
+from waferscale.wafer.ir.routes import sweep
 from waferscale.wafer.ir.steps import Compute, DistributedGemm, HostRead, Multicast, Reduce, Transfer
 from waferscale.wafer.ir.steps.collective import FASTEST, fastest_reduce
 
@@ -208,3 +209,14 @@ def test_a_kind_of_step_that_does_not_say_what_it_costs_cannot_be_made():
 
     with pytest.raises(TypeError, match=r"colors.*cost.*describe.*sends"):
         Teleport(**AT)
+
+
+@pytest.mark.parametrize("heaviest", [5, 2**40])
+def test_a_sweep_gives_the_load_on_every_link(heaviest):
+    rng = np.random.default_rng(0)
+    starts, loads = rng.integers(0, 30, 50), rng.integers(0, heaviest, 50)
+    stops = starts + rng.integers(1, 9, 50)
+    places, totals = sweep(starts, stops, loads)
+    expected = [loads[(starts <= link) & (link < stops)].sum() for link in places]
+    assert totals[places.searchsorted(places, side="right") - 1].tolist() == expected
+    assert totals.max() == max(expected)
