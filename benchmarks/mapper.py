@@ -3,6 +3,7 @@
 python benchmarks/mapper.py bounds [MODEL...]       modelled: beside the lower bounds; by default every built-in model
 python benchmarks/mapper.py baselines [MODEL...]    modelled: beside first-fit and random placement
 python benchmarks/mapper.py experts [MODEL...]      modelled: what expert-parallel sub-regions would gain
+python benchmarks/mapper.py invariants [MODEL...]   modelled: how far a freer problem's request is ever slower
 python benchmarks/mapper.py speed CHECKOUT          measured: whole commands, here and in another checkout
 """
 
@@ -37,6 +38,24 @@ COMMANDS = (
 )
 BASELINES = ("gpt2", "llama-3.1-8b", "llama-3.1-70b", "qwen3-32b", "mixtral-8x7b", "gpt-oss-120b")
 MOES = ("gpt-oss-120b", "qwen3-30b-a3b", "mixtral-8x7b")
+WORKLOADS = {
+    "llama-2-7b": ((6, 8), 1000, 1000),
+    "llama-3.1-8b": ((100, 128), 4000, 200),
+    "qwen3-32b": ((48, 64), 2000, 300),
+    "llama-3.1-70b": ((24, 32), 500, 2000),
+    "mixtral-8x7b": ((48, 64), 512, 512),
+    "qwen3-30b-a3b": ((200, 256), 300, 1500),
+    "gpt-oss-20b": ((12, 16), 16000, 500),
+    "llama-4-scout": ((48, 64), 1024, 256),
+    "qwen3-235b-a22b": ((24, 32), 1024, 1024),
+}
+"""Each has two counts of users, and the lengths of a prompt and an output."""
+CONSTRAINTS = (
+    *({"microbatch": size} for size in (2, 6)),
+    *({"objective": each} for each in ("latency", "throughput")),
+    {"product": "meshgemm"},
+    {"layers_per_stage": 1},
+)
 
 
 def bounds(names: list[str]) -> None:
@@ -130,6 +149,28 @@ def experts(names: list[str]) -> None:
             print(f"| {name} | {users} | {wafers} | {tokens} | {now / time.latency:.0%} | {gains} |", flush=True)
 
 
+def invariants(names: list[str]) -> None:
+    """Give the most by which a request is slower for more wafers, for fewer users, and for lifting a constraint."""
+
+    def times(problem: MappingProblem, counts: range) -> np.ndarray:
+        mapper = Mapper(problem)
+        return np.array([request_time(mapper.map(each)).cycles if mapper.fits(each) else np.inf for each in counts])
+
+    print("| Model | Users | Wafers | More wafers | Fewer users | A free choice |\n|---" + "|--:" * 5 + "|")
+    for name in names or WORKLOADS:
+        (few, many), prompt, output = WORKLOADS[name]
+        problem = resolve(name, {"batch": many, "prompt_len": prompt, "output_len": output}).problem
+        counts = range(fewest := fewest_wafers(problem), fewest + 4)
+        light, heavy = times(replace(problem, batch=few), counts), times(problem, counts)
+        ratios = (
+            [each / np.minimum.accumulate(each) for each in (light, heavy)],
+            light / heavy,
+            [heavy[:2] / times(replace(problem, **each), counts[:2]) for each in CONSTRAINTS],
+        )
+        worst = " | ".join(f"{max(np.max(each) - 1, 0):.1%}" for each in ratios)
+        print(f"| {name} | {few}, {many} | {counts[0]} to {counts[-1]} | {worst} |", flush=True)
+
+
 def run(line: str, checkout: Path) -> tuple[float, float]:
     """Give a command's seconds of processor time, start-up included, and its peak gigabytes."""
     words = [sys.executable, "-P", "-c", "from waferscale.cli import main; main()", *line.split()]
@@ -152,8 +193,8 @@ def speed(other: Path) -> None:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["bounds" | "baselines" | "experts" as name, *models]:
-            {"bounds": bounds, "baselines": baselines, "experts": experts}[name](models)
+        case ["bounds" | "baselines" | "experts" | "invariants" as name, *models]:
+            {"bounds": bounds, "baselines": baselines, "experts": experts, "invariants": invariants}[name](models)
         case ["speed", checkout]:
             speed(Path(checkout))
         case _:

@@ -12,6 +12,7 @@ from itertools import product
 from small_problems import mesh, random_config
 
 from waferscale.mapper.driver import PARTITIONERS, Mapper
+from waferscale.mapper.lowering.allocate import peak_bytes
 from waferscale.mapper.lowering.builder import Builder, Pass
 from waferscale.mapper.lowering.lower import crossing, decode_program
 from waferscale.mapper.lowering.rules import build
@@ -115,7 +116,7 @@ def stage_cycles(problem, shards, rows, columns):
         build(b, shard)
         costs = [step.cost(b.context) for step in b.steps]
         cycles += sum(cost.busy_cycles for cost in costs)
-        scratch = max(scratch, sum(buffer.bytes for buffer in b.scratch))
+        scratch = max(scratch, peak_bytes(b.scratch, b.steps))
     needed = scratch + sum(buffer.bytes for buffer in (*b.resident, *b.activations.values()))
     return cycles if needed <= problem.hardware.usable_bytes else None
 

@@ -44,8 +44,7 @@ def reusing(buffers: Sequence[Buffer], steps: Sequence[Step]) -> dict[Buffer, in
     """Give offsets from 0, by interval colouring: buffers that are never live together share a tier of addresses.
 
     The tiers depend on lifetimes alone. So a pass with fewer tokens or a shorter span never needs more room, as it
-    could if the sizes chose the order. Buffers that last one step go on top, which keeps the end within what the mapper
-    budgets while it searches: the sum of the others, and those of any one step.
+    could if the sizes chose the order. Buffers that last one step go on top.
     """
     spans = lifetimes(accesses(steps))
 

@@ -1,4 +1,4 @@
-"""The main partitioner: choose the cuts and each stage's length, at the least cost that fits strips of equal width.
+"""Equal strips: choose the cuts and each stage's length, at the least cost that fits strips of equal width.
 
 1. Going backwards, find the least length of strip that each remainder of the model needs. That decides whether it fits.
 2. A Lagrangian relaxation of the total length bounds the cost of each remainder, and ranks the choices of strips.
@@ -31,7 +31,8 @@ _NEAR_FORECAST, _ABOVE_LEAST = (0.9, 1.0, 1.05, 1.1, 1.17, 1.25), (1, 1.1, 1.3, 
 _MANY_CLUSTERS = 64
 """With more, real transfers seldom change which layout is best, and routing them takes most of the time."""
 _GOOD_ENOUGH, _WORTH_PLACING = 1.01, 1.025
-"""A search that could gain less than the first is skipped. Real transfers may reorder layouts within the second."""
+"""A search for requests that could gain less than the first is skipped. Real transfers may reorder layouts
+within the second."""
 
 
 class _Found(NamedTuple):
