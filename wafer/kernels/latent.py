@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from waferscale.wafer.kernels.attention import Tokens
 from waferscale.wafer.kernels.compiler import Core, Kernel, Known, helper
+from waferscale.wafer.kernels.elementwise import fill_zeros
 from waferscale.wafer.kernels.maths import exp
 from waferscale.wafer.kernels.runs import run_of
 from waferscale.wafer.kernels.simd import at_least, equal, fma, select, splat
@@ -89,8 +90,7 @@ def offer_pairs(
     first, half = core.row * part.size, part.features // 2
     for t in range(rows):
         y = at(target, t * size)
-        for i in range(size):
-            store(y, i, 0.0)
+        fill_zeros(y, size)
         for i in range(min(part.size, part.heads * part.features - first)):
             halves, pair = divmod(first + i, half)
             holds = equal(place, pair // pairs) & (run < runs)
@@ -124,13 +124,15 @@ def absorb(
 def expand(
     core: Core, rows: int, source: Local, part: RowPart, weights: Local, scales: Local, matrix: Matrix, target: Local
 ) -> None:
-    for output in range(part.size):
-        head = min((core.row * part.size + output) // part.features, part.heads - 1)
-        for t in range(rows):
-            x, total = at(source, (t * part.heads + head) * matrix.inputs), splat(0.0)
-            for i in range(matrix.inputs):
-                total = fma(_weight(weights, scales, matrix, output, i), load(x, i), total)
-            store(target, t * part.size + output, total)
+    first, start = core.row * part.size, 0
+    while start < part.size:  # The row's outputs of one head are a matmul. Its padding counts as the last head's.
+        head = min((first + start) // part.features, part.heads - 1)
+        stop = part.size if head == part.heads - 1 else min((head + 1) * part.features - first, part.size)
+        tile = Matrix(stop - start, matrix.inputs, matrix.inputs, 1, matrix.groups, matrix.group)
+        own, own_scales = at(weights, start * matrix.inputs), at(scales, start * matrix.groups)
+        x, y = at(source, head * matrix.inputs), at(target, start)
+        multiply(x, part.heads * matrix.inputs, own, own_scales, tile, 1.0, y, part.size, rows, False)
+        start = stop
 
 
 @Kernel
@@ -155,8 +157,7 @@ def block_scores(
     for t in range(tokens.total):
         x, y, start = at(source, t * width + offset), at(target, t * heads * block), entries_of(shape, tokens, t)
         if start < 0:
-            for i in range(heads * block):
-                store(y, i, 0.0)
+            fill_zeros(y, heads * block)
             continue
         for slot in range(0, count, together):
             local, holder = divmod(first + slot, shape.runs)
@@ -225,8 +226,7 @@ def block_values(
     for t in range(tokens.total):
         x, y, start = at(source, t * heads * block), at(target, t * heads * features), entries_of(shape, tokens, t)
         if start < 0:
-            for i in range(heads * features):
-                store(y, i, 0.0)
+            fill_zeros(y, heads * features)
             continue
         if first:
             _rescale(y, at(factor, t * heads), heads, features)

@@ -41,12 +41,15 @@ from waferscale.wafer.kernels.views import (
 
 _AHEAD = 128
 """Elements between those that are written and those whose cache line is being fetched."""
+_AHEAD_ON_LINKS = 64
+"""The same for the values that arrive, which another thread may have sent."""
 
 
 @primitive
 def _spread(source: View, group: View) -> None:
     """Copy each of sixteen values that lie side by side to all eight cores."""
     values = load_pair(source, I64(0)).value
+    prefetch_at(source, I64(_AHEAD_ON_LINKS))
     with in_pairs():
         for i in range(0, 2 * LANES, 2):
             prefetch_at(group, I64(i + _AHEAD))
@@ -58,6 +61,8 @@ def _copy_to_group(source: View, start: int, step: int, group: View, first: int,
     """Every `step`-th value in memory from `start` on, to those lanes of a group that lie from `first` up to `stop`."""
     if first <= 0 and stop >= LANES:
         whole = elements & -2 * LANES if step == 1 else 0
+        for i in range(0, min(whole, _AHEAD_ON_LINKS * LANES), 2 * LANES):
+            prefetch_at(beside(source, start + i), 0)
         for i in range(0, whole, 2 * LANES):
             _spread(beside(source, start + i), at(group, i))
         for i in range(whole, elements - 1, 2):

@@ -7,11 +7,12 @@ import math
 
 from waferscale.wafer.kernels.attention import Tokens
 from waferscale.wafer.kernels.compiler import Core, Kernel, Known, helper
+from waferscale.wafer.kernels.elementwise import fill_zeros
 from waferscale.wafer.kernels.maths import exp, log, sqrt, times_sigmoid
 from waferscale.wafer.kernels.runs import Slices, floor, run_of
-from waferscale.wafer.kernels.simd import at_least, equal, fma, select, splat
+from waferscale.wafer.kernels.simd import at_least, equal, first_of, fma, pair_of, second_of, select, splat
 from waferscale.wafer.kernels.vectors import Vec
-from waferscale.wafer.kernels.views import Local, View, at, load, store, word
+from waferscale.wafer.kernels.views import Local, View, at, load, load_pair, store, word
 
 _UNIT_EPS = 1e-6
 """It is added to a query's or a key's sum of squares before that is scaled to one."""
@@ -34,10 +35,27 @@ def _of_head(values: View, head: Vec, heads: int) -> Vec:
 
 @helper
 def _dot(a: View, b: View, length: int) -> Vec:
-    even = odd = splat(0.0)
+    both: Vec = pair_of(0.0, 0.0)
     for i in range(0, length - 1, 2):
-        even, odd = fma(load(a, i), load(b, i), even), fma(load(a, i + 1), load(b, i + 1), odd)
-    return fma(load(a, length - 1), load(b, length - 1), even + odd) if length % 2 else even + odd
+        both = fma(load_pair(a, i), load_pair(b, i), both)
+    total = first_of(both) + second_of(both)
+    return fma(load(a, length - 1), load(b, length - 1), total) if length % 2 else total
+
+
+@helper
+def _update(memory: View, decay: Vec, key: View, written: Vec, query: View, length: int) -> Vec:
+    """Decay a channel's state, add `written` times the key, and give the new state's dot product with the query."""
+    both: Vec = pair_of(0.0, 0.0)
+    for i in range(0, length - 1, 2):
+        elements = fma(load_pair(key, i), written, load_pair(memory, i) * decay)
+        store(memory, i, elements)
+        both = fma(elements, load_pair(query, i), both)
+    read = first_of(both) + second_of(both)
+    if length % 2:
+        last = fma(load(key, length - 1), written, load(memory, length - 1) * decay)
+        store(memory, length - 1, last)
+        read = fma(last, load(query, length - 1), read)
+    return read
 
 
 @Kernel
@@ -102,19 +120,14 @@ def scan(
             step = at_least(step, 0.0) + log(exp(-abs(step)) + 1.0)
             decay = exp(-exp(_of_head(at(own, all_heads), head, heads)) * step)
             memory, value = at(state, slot * key_dim), load(x, span.offset + channel)
-            for i in range(0 if word(tokens.positions, t) else key_dim):
-                store(memory, i, 0.0)
+            fill_zeros(memory, 0 if word(tokens.positions, t) else key_dim)
             if delta_rule:
                 unit = splat(1.0) / sqrt(_dot(key, key, key_dim) + _UNIT_EPS)
                 error = value - _dot(memory, key, key_dim) * decay * unit
                 written = times_sigmoid(error * unit, _of_head(at(scalars, all_heads), head, heads))
             else:
                 written = value * step
-            read = splat(0.0)
-            for i in range(key_dim):
-                element = fma(load(key, i), written, load(memory, i) * decay)
-                store(memory, i, element)
-                read = fma(element, load(query, i), read)
+            read = _update(memory, decay, key, written, query, key_dim)
             if delta_rule:
                 store(y, channel, read / (sqrt(_dot(query, query, key_dim) + _UNIT_EPS) * math.sqrt(key_dim)))
             else:

@@ -58,6 +58,8 @@ def count_hits(route: Slab, choice: Choice, rows: int, columns: int, counts: int
 @helper
 def offer(record: View, k: int, cores: Mask, value: Vec, index: Vec) -> None:
     """On some cores, sort a value and its id into a record."""
+    if not any_lane(cores & (index >= 0.0)):
+        return
     for place in range(k):
         held, held_index = load(record, place), load(record, k + place)
         earlier = (index < held_index) | (held_index < 0.0)

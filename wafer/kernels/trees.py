@@ -13,7 +13,7 @@ from waferscale.wafer.kernels.vectors import I64, Pair, Vec, in_pairs
 from waferscale.wafer.kernels.views import View, at, group_of, load, prefetch_at, store, transposed
 
 COMBINES = ("sum", "max")
-_AHEAD = 48
+_AHEAD = 32
 """Elements between those that a row is reducing and those that it is fetching."""
 _TREES: dict[int, Sequence[Sequence[int]]] = {}
 
