@@ -47,7 +47,8 @@ def _lower(mapping: Mapping, work: Pass, ops: int) -> Program:
             if shard.index < ops:
                 build(b, shard)
                 steps += b.steps
-                if (key := (shard.kind, b.rows, b.columns)) not in offsets:
+                # Equal shards have the same scratch, unless one has the extra steps that make a shared KV cache.
+                if (key := (shard.kind, b.rows, b.columns, len(b.steps))) not in offsets:
                     offsets[key] = list(map(reusing(b.scratch, b.steps).__getitem__, b.scratch))
                 scratch[-1].update(zip(b.scratch, offsets[key], strict=True))
             else:  # Its weights stay where they are, though it does not run.
