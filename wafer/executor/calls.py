@@ -10,7 +10,7 @@ from waferscale.wafer.executor.stateful_calls import stateful_call
 from waferscale.wafer.ir import operations as op
 from waferscale.wafer.ir.memory import Buffer, Tile, cdiv
 from waferscale.wafer.ir.program import Region
-from waferscale.wafer.kernels import attention, elementwise, matmul, routing, selection
+from waferscale.wafer.kernels import attention, elementwise, matmul, routing, selection, softmax
 from waferscale.wafer.kernels.attention import Cache, Owners, TokenBlocks, Tokens
 from waferscale.wafer.kernels.matmul import Bias, Blocks, Filled
 from waferscale.wafer.kernels.narrow_heads import Head
@@ -112,7 +112,7 @@ def call_of(o: op.Operation, region: Region, filled: FilledOf, tokens: Tokens, t
             period, weight, shift = o.temperature or (1, 0.0, 0)
             slots = o.scores.width // o.slots, o.slots, tokens, _token_blocks(o.scores), region.rows, o.capacity
             biases = period, float(weight), shift, _vector(o.slopes), o.chunk or 0
-            return attention.bias_scores, 4 * size, (rows, o.scores, *slots, *biases)
+            return softmax.bias_scores, 4 * size, (rows, o.scores, *slots, *biases)
         case op.Softmax():
             return _softmax(o, region, tokens)
         case op.TopK():
@@ -140,12 +140,12 @@ def call_of(o: op.Operation, region: Region, filled: FilledOf, tokens: Tokens, t
 def _softmax(o: op.Softmax, region: Region, tokens: Tokens) -> Call:
     rows, heads, cost = o.scores.tokens, o.peak.width, _FUNCTION_COST * o.scores.elements
     if o.part == "divide":
-        return attention.softmax_divide, cost // 4, (rows, o.scores, o.total, heads, o.slots)
+        return softmax.softmax_divide, cost // 4, (rows, o.scores, o.total, heads, o.slots)
     common = rows, o.scores, o.peak, heads, o.slots, _vector(o.sinks)
     if o.part == "exp":
-        return attention.softmax_exp, cost, (*common, o.total)
+        return softmax.softmax_exp, cost, (*common, o.total)
     mask = tokens, _token_blocks(o.scores), region.rows, o.capacity, float(o.scale), o.window or 0
-    return attention.softmax_max, cost // 2, (*common, *mask)
+    return softmax.softmax_max, cost // 2, (*common, *mask)
 
 
 def _weights(o: op.Linear) -> tuple[Argument, ...]:

@@ -13,11 +13,7 @@ from waferscale.wafer.executor.patterns import MessageTable
 from waferscale.wafer.executor.sram import panels
 from waferscale.wafer.ir.memory import Buffer, Ints, cdiv
 from waferscale.wafer.ir.program import Program
-from waferscale.wafer.ir.steps import (
-    KVScatter,
-    Reduce,
-    Transfer,
-)
+from waferscale.wafer.ir.steps import KVScatter, Reduce, Transfer
 from waferscale.wafer.ir.steps.transfer import messages as messages_of
 from waferscale.wafer.kernels import LANES, elementwise, messages, multicasts, reductions
 from waferscale.wafer.kernels.attention import Tokens

@@ -19,7 +19,7 @@ from waferscale.wafer.executor.encoder import Encoded
 from waferscale.wafer.executor.sram import HostSram
 from waferscale.wafer.ir.memory import BITS, Ints, cdiv
 from waferscale.wafer.kernels import CACHE_LINE_BYTES
-from waferscale.wafer.kernels.interpreter import BACK, FUNCTION, HEADER, LENGTH, MOST_THREADS, TASK, WORK
+from waferscale.wafer.kernels.interpreter import BACK, FUNCTION, HEADER, HITS, LENGTH, MOST_THREADS, TASK, WORK
 from waferscale.wafer.kernels.matmul import Blocks, linear
 from waferscale.wafer.kernels.views import DTYPES
 
@@ -114,7 +114,7 @@ def _copy_arrays(encoded: Encoded, count: int, words: Ints, steps: Ints) -> dict
 
 def _merge_gemvs(instruction: Instruction, count: int, words: Ints, steps: Ints) -> bool:
     """If this is a GEMV, make it take a row from each pass, and say so."""
-    if instruction.kernel is not linear:
+    if instruction.kernel is not linear or words[instruction.start + HITS]:
         return False
     start, at = instruction.start, linear.offsets
     own, own_steps = (each[start + HEADER : start + words[start + LENGTH]] for each in (words, steps))
