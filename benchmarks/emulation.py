@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import emulation_rivals as rivals
 import numba
 from emulation_models import CONFIGS
+from emulation_profile import profile as profile_of
 
 import waferscale
 from waferscale.runtime.host import Host
@@ -206,8 +207,21 @@ def growth(options: argparse.Namespace) -> None:
         )
 
 
+def profile(_: argparse.Namespace) -> None:
+    def show(work: str, seconds: dict[str, float]) -> None:
+        report(f"{work}, ms a token", ", ".join(f"{name} {each * 1e3:.2f}" for name, each in seconds.items()))
+
+    show("Decode, --objective cores", profile_of(SMOLLM2, PROMPT + TOKENS, objective="cores"))
+    show("Decode, the default mapping", profile_of(SMOLLM2, PROMPT + TOKENS))
+    show("Prefill", profile_of(SMOLLM2, PREFILL, prefill=True, objective="cores"))
+    for name, config in CONFIGS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            show(f"Prefill, {name}", profile_of(folder, PREFILL, prefill=True, objective="cores"))
+
+
 def main() -> None:
-    every = llamacpp, batch, transformers, operators, wafer, llama8b, memory, startup, bandwidth, growth
+    every = llamacpp, batch, transformers, operators, wafer, llama8b, memory, startup, bandwidth, growth, profile
     rows = {row.__name__: row for row in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(rows)}; by default all. llama8b needs 19 GB")
