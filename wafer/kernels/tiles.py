@@ -11,16 +11,15 @@ from typing import Any, NamedTuple
 
 from numba.core import cgutils
 
-from waferscale.wafer.kernels import CACHE_LINE_BYTES, LANES
+from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.compiler import Small, ZeroOrOne
 from waferscale.wafer.kernels.loops import blocks, choose, known, loop, plus
+from waferscale.wafer.kernels.prefetcher import Prefetcher
 from waferscale.wafer.kernels.primitives import primitive
 from waferscale.wafer.kernels.simd import first_of, fma, pair_of, second_of
 from waferscale.wafer.kernels.vectors import I1, I64, Vec, builder, has_feature, in_pairs, shuffle
-from waferscale.wafer.kernels.views import ABSENT, View, absent, at, load, load_pair, prefetch, prefetch_below, store
+from waferscale.wafer.kernels.views import ABSENT, View, absent, at, load, load_pair, prefetch_below, store
 
-_AHEAD_BYTES = 6144
-"""Between the weights in use and those that are being fetched."""
 _EVEN = [*range(LANES), *range(2 * LANES, 3 * LANES)]
 _ODD = [place + LANES for place in _EVEN]
 
@@ -108,34 +107,6 @@ def _add_halves(sums: list[Vec]) -> list[Vec]:
     return [Vec(shuffle(a, b, _EVEN)) + Vec(shuffle(a, b, _ODD)) for a, b in both]
 
 
-class _Fetcher:
-    """Prefetches weights at the rate at which they are used.
-
-    In a large tile it fetches the rows that come next, and otherwise the same tile of the cores below, which may be
-    far away if it is one expert's. Several sweeps of a tile share the fetching out. A strided matrix is not fetched.
-    """
-
-    def __init__(self, weights: View, matrix: Matrix, rows: Any) -> None:
-        emit, together = builder.get(), _token_blocks()[0]
-        sweeps = emit.udiv(plus(together - 1, choose(rows, ">", I64(1))), I64(together))
-        line = plus(0, matrix.inputs, weights.element_bytes)
-        tile = choose(plus(0, line, matrix.outputs), ">", I64(1))
-        below = plus(0, emit.udiv(plus(_AHEAD_BYTES - 1, tile), tile), weights.row_bytes)
-        large = emit.and_(emit.icmp_signed(">", tile, I64(4 * _AHEAD_BYTES)), emit.icmp_signed("==", sweeps, I64(1)))
-        distance = emit.select(large, choose(plus(0, line, 4), ">", I64(_AHEAD_BYTES)), below)
-        distance = emit.select(emit.icmp_signed("==", matrix.output_step, matrix.inputs), distance, I64(0))
-        self._next = cgutils.alloca_once_value(emit, emit.add(weights.address, distance))
-        self._sixty_fourths = emit.udiv(plus(63, sweeps), sweeps)
-        self._element_bytes = weights.element_bytes
-
-    def use(self, elements: int) -> None:
-        emit, size = builder.get(), elements * self._element_bytes
-        address = emit.load(self._next)
-        for offset in range(0, size, CACHE_LINE_BYTES):
-            prefetch(plus(address, offset))
-        emit.store(emit.add(address, emit.lshr(plus(63, self._sixty_fourths, size), I64(6))), self._next)
-
-
 def _two_inputs(views: Sequence[View], i: Any, odd: bool) -> list[Vec]:
     """Load input i and the next from each view, or for the last of an odd number, input i and a zero."""
     return [pair_of(load(view, i), 0.0) if odd else load_pair(view, i) for view in views]
@@ -149,14 +120,18 @@ def _input_pairs(start: Any, stop: Any) -> Iterator[tuple[Any, bool]]:
         yield last, True
 
 
-def _sweep(p: _Matmul, tokens: list[Any], fetcher: _Fetcher) -> None:
+def _unrolled_inputs(p: _Matmul) -> int | None:
+    return known(p.matrix.inputs) if p.scales.dtype == ABSENT or known(p.matrix.groups) == 1 else None
+
+
+def _sweep(p: _Matmul, tokens: list[Any], fetcher: Prefetcher) -> None:
     """Multiply the whole tile by a block of tokens.
 
     Each sum takes its even inputs in order, and its odd ones, so the shape of a block changes no result. If the inputs
     are few and known, they stay in registers, and there is no loop over them.
     """
     sources = [at(p.source, plus(0, token, p.source_step)) for token in tokens]
-    inputs = known(p.matrix.inputs) if p.scales.dtype == ABSENT or known(p.matrix.groups) == 1 else None
+    inputs = _unrolled_inputs(p)
     unrolled = [(I64(i), i + 1 == inputs) for i in range(0, inputs or 0, 2)]
     held = [_two_inputs(sources, *each) for each in unrolled]
     for outputs in blocks(p.matrix.outputs, (2, 1) if unrolled else (4, 2, 1)):
@@ -189,7 +164,11 @@ def multiply(
 ) -> None:
     """target[t] = `gate` x (weights @ source[t]), for a matrix whose `input_step` is one."""
     p = _Matmul(source, source_step, weights, scales, matrix, Vec.of(gate), target, target_step, accumulate)
-    fetcher = _Fetcher(weights, matrix, rows)
+    emit, together = builder.get(), _token_blocks()[0]
+    sweeps = emit.udiv(plus(together - 1, choose(rows, ">", I64(1))), I64(together))
+    dense = emit.icmp_signed("==", matrix.output_step, matrix.inputs)
+    sequential = known(rows) == 1 and _unrolled_inputs(p) is not None
+    fetcher = Prefetcher(weights, matrix.outputs, matrix.inputs, dense, sweeps, sequential)
     for tokens in blocks(rows, _token_blocks()):
         _sweep(p, tokens, fetcher)
 

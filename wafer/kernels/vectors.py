@@ -56,6 +56,11 @@ def has_feature(name: str) -> bool:
     return f"+{name}" in codegen.get().magic_tuple()[2].split(",")
 
 
+def cpu_name() -> str:
+    """Give LLVM's name for the CPU that is compiled for."""
+    return str(codegen.get().magic_tuple()[1])
+
+
 def call(name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.get().call(cgutils.get_or_insert_function(builder.get().module, kind, name), arguments)

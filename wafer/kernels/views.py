@@ -210,9 +210,9 @@ def transpose(source: View, target: View) -> None:
         _write(at(target, I64(2 * lane)).address, value)
 
 
-def prefetch(address: Any) -> None:
+def prefetch(address: Any, cache_level: int = 1) -> None:
     """Only a hint to the CPU, so it may point past the buffer."""
-    call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, I8), I32(0), I32(3), I32(1))
+    call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, I8), I32(0), I32(4 - cache_level), I32(1))
 
 
 @primitive
