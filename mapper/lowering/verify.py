@@ -106,7 +106,7 @@ def _fault(number: int, step: Step, what: str) -> InvalidProgram:
 
 
 def _memory(stage: Stage, spans: dict[Buffer, range], always: range, hardware: Hardware) -> None:
-    """No two buffers shard bytes while both are live, and none lies in the code."""
+    """No two buffers share bytes while both are live, and none lies in the code."""
     below: list[tuple[Buffer, int, range]] = []
     for buffer, address in sorted(stage.addresses.items(), key=lambda item: item[1]):
         if address < hardware.code_reserve_bytes:

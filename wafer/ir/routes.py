@@ -96,7 +96,7 @@ def sweep(starts: Ints, stops: Ints, loads: Ints) -> tuple[Ints, Ints]:
         return places[order], changes[order].cumsum()
     # Sorting one number that holds both is several times quicker than sorting an index.
     events, half = (places << bits) + changes, 1 << bits - 1
-    events.sort()
+    events.sort(kind="stable")  # This is a merge sort, and routes come in long rising runs.
     places = events + half >> bits
     return places, (events - (places << bits)).cumsum()
 
