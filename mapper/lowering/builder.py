@@ -122,7 +122,7 @@ class Builder:
         return self.resident[-1]
 
     def matrix(self, parts: Sequence[tuple[str, Sharding]], inputs: Sharding, experts: range | None = None) -> Tile:
-        """One tile for the operator's matrices named in `parts`, which shard their input."""
+        """One tile for the operator's matrices named in `parts`, which share their input."""
         return self._tile(parts, inputs, experts)
 
     def values(self, parts: Sequence[tuple[str, Sharding]]) -> Tile:
