@@ -80,7 +80,8 @@ def report_memory(work: str, result: dict[str, Any], peak_bytes: int) -> None:
     reserve = result["settings"]["code_reserve_bytes"]
     in_use = sum(stage["width"] * stage["height"] * (stage["used_bytes"] - reserve) for stage in result["stages"])
     allowed = 1.25 * in_use + 500e6
-    measured = f"{peak_bytes / 1e6:,.0f} MB for {in_use / 1e6:,.0f} MB of SRAM"
+    held = result["host"]["sram_bytes"]
+    measured = f"{peak_bytes / 1e6:,.0f} MB, holding {held / 1e6:,.0f} MB of SRAM; decode uses {in_use / 1e6:,.0f} MB"
     report(f"Peak memory, {work}", measured, f"at most {allowed / 1e6:,.0f} MB", peak_bytes <= allowed)
 
 
@@ -164,10 +165,12 @@ def llama8b(_: argparse.Namespace) -> None:
 
 def memory(_: argparse.Namespace) -> None:
     narrow = (("--layers-per-stage", "1", "--region", region) for region in NARROW_REGIONS)
-    for how in (("--objective", "cores"), ("--objective", "latency"), *narrow):
+    default = "--objective", "latency"
+    cases = [("SmolLM2-135M", how) for how in (("--objective", "cores"), default, *narrow)] + [("GPT-2", default)]
+    for name, how in cases:
         for prompt in (4, LONG_PROMPT):
-            work = f"SmolLM2-135M, {' '.join(how)}, a prompt of {prompt:,}"
-            report_memory(work, *run_apart(SMOLLM2, "--dtype", "fp16", *how, prompt=prompt))
+            work = f"{name}, {' '.join(how)}, a prompt of {prompt:,}"
+            report_memory(work, *run_apart(MODELS[name], "--dtype", "fp16", *how, prompt=prompt))
 
 
 def startup(options: argparse.Namespace) -> None:

@@ -29,7 +29,7 @@ from waferscale.models.ops import Experts
 from waferscale.wafer.analysis.timing import time_pass
 from waferscale.wafer.ir.program import Region
 
-REPEATS = 3
+REPEATS = 7
 COMMANDS = (
     "map llama-3.1-70b --wafers auto",
     "map kimi-k2 --wafers auto",
@@ -85,8 +85,8 @@ def measure(problem: MappingProblem) -> float:
 def baselines(names: list[str]) -> None:
     """Each baseline over the optimiser, on the wafers that first-fit needs, so that all three have the same."""
     print(
-        "| Model | Fewest wafers (first-fit) | Cycles a token | first-fit | random | Cores | first-fit | Slowest stage "
-        "| first-fit | random |"
+        "| Model | Fewest wafers (first-fit) | Cycles per token | first-fit | random | Cores | first-fit "
+        "| Slowest stage | first-fit | random |"
     )
     print("|---" + "|--:" * 9 + "|")
     for name in names or BASELINES:
