@@ -174,7 +174,7 @@ def invariants(names: list[str]) -> None:
 def run(line: str, checkout: Path) -> tuple[float, float]:
     """Give a command's seconds of processor time, start-up included, and its peak gigabytes."""
     words = [sys.executable, "-P", "-c", "from waferscale.cli import main; main()", *line.split()]
-    environment = {**os.environ, "PYTHONPATH": str(checkout / "src"), "OPENBLAS_NUM_THREADS": "1"}
+    environment = {**os.environ, "PYTHONPATH": str(checkout / "src")}
     process = subprocess.Popen(words, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:

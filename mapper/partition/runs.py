@@ -169,9 +169,12 @@ class Runs:
 
 
 def _weighted_sums(terms: Sequence[Grid], weights: Grid, dtype: type) -> Grid:
-    """Add up grids with a column of `weights` for each kind of run, all in one matmul."""
+    """Add up grids with a column of `weights` for each kind of run.
+
+    It takes a matmul for each row of the grids. One large matmul would start BLAS's threads, which cost more than it.
+    """
     shape = np.broadcast_shapes(*map(np.shape, terms))
     stacked: Grid = np.empty((len(terms), *shape), dtype)
     for place, term in zip(stacked, terms, strict=True):
         place[...] = term
-    return np.asarray(stacked.reshape(len(terms), -1).T @ weights.astype(dtype)).reshape(*shape, -1)
+    return np.asarray(np.moveaxis(stacked, 0, -1) @ weights.astype(dtype))
