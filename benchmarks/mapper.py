@@ -29,10 +29,11 @@ from waferscale.models.ops import Experts
 from waferscale.wafer.analysis.timing import time_pass
 from waferscale.wafer.ir.program import Region
 
-REPEATS = 7
+REPEATS = 11
 COMMANDS = (
     "map llama-3.1-70b --wafers auto",
     "map kimi-k2 --wafers auto",
+    "map kimi-k2 --dtype int4 --wafers auto",
     "plan llama-3.1-70b --batch 16",
     "compare llama-3.1-70b",
 )
@@ -183,12 +184,14 @@ def run(line: str, checkout: Path) -> tuple[float, float]:
 
 
 def speed(other: Path) -> None:
-    """The two checkouts take turns, and each keeps the best of a few runs."""
-    print("| Command | Other, s | This, s | Speed-up | Peak GB |\n|---|--:|--:|--:|--:|")
+    """The two checkouts take turns. A shared machine's speed drifts, so each pair of runs gives a ratio of its own."""
+    print("| Command | Other, s | This, s | Speed-up | Its range | Peak GB |\n|---|--:|--:|--:|--:|--:|")
     for line in COMMANDS:
         runs = [[run(line, checkout) for checkout in (other, Path(__file__).parent.parent)] for _ in range(REPEATS)]
-        (before, _), (after, gigabytes) = np.min(runs, axis=0)
-        print(f"| `{line}` | {before:.2f} | {after:.2f} | {before / after:.2f}x | {gigabytes:.2f} |", flush=True)
+        (before, _), (after, gigabytes) = np.transpose(runs, (1, 2, 0))
+        least, usual, most = np.percentile(before / after, (0, 50, 100))
+        figures = f"{np.median(before):.2f} | {np.median(after):.2f} | {usual:.2f}x | {least:.2f} to {most:.2f}"
+        print(f"| `{line}` | {figures} | {gigabytes.max():.2f} |", flush=True)
 
 
 if __name__ == "__main__":
