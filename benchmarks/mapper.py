@@ -10,6 +10,7 @@ python benchmarks/mapper.py speed CHECKOUT          measured: whole commands, he
 import os
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -173,14 +174,15 @@ def invariants(names: list[str]) -> None:
 
 
 def run(line: str, checkout: Path) -> tuple[float, float]:
-    """Give a command's seconds of processor time, start-up included, and its peak gigabytes."""
+    """Give a command's elapsed seconds, start-up included, and its peak gigabytes."""
     words = [sys.executable, "-P", "-c", "from waferscale.cli import main; main()", *line.split()]
     environment = {**os.environ, "PYTHONPATH": str(checkout / "src")}
+    start = time.perf_counter()
     process = subprocess.Popen(words, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"`{line}` failed in {checkout}.")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def speed(other: Path) -> None:
