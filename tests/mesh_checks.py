@@ -45,7 +45,7 @@ def assert_computes_the_reference(mapping, rng, seed=0):
     for back in (3, 2, 1):
         positions = [len(text) - back for text in texts]
         step = decoder.step(machine, [text[-back] for text in texts], range(problem.batch), positions, logits=True)
-        np.testing.assert_allclose(step.logits, [rows[-back] for rows in expected], atol=2e-4)
+        np.testing.assert_allclose(step.logits, [rows[-back] for rows in expected], atol=2e-4, equal_nan=False)
         assert step.tokens == step.logits.argmax(axis=1).tolist()
     for run, outcome in zip(step.phase.passes, step.outcomes, strict=True):
         assert_counted_alike(run.program, outcome)
