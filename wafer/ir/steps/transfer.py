@@ -230,7 +230,7 @@ class _Keyed:
     step: Transfer = field(compare=False)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _known_route(keyed: _Keyed, here: Region, there: Region, tokens: int, hardware: Hardware) -> Route:
     return _route(keyed.step, here, there, tokens, hardware)
 
