@@ -8,12 +8,7 @@ from waferscale.wafer.kernels.elementwise import fill_zeros
 from waferscale.wafer.kernels.maths import cos, sin
 from waferscale.wafer.kernels.matmul import Blocks, block_in_turn
 from waferscale.wafer.kernels.narrow_heads import Head, Queries, is_narrow, narrow_scores, narrow_values
-from waferscale.wafer.kernels.simd import (
-    equal,
-    lane_numbers,
-    select,
-    splat,
-)
+from waferscale.wafer.kernels.simd import equal, lane_numbers, select, splat
 from waferscale.wafer.kernels.tiles import Matrix, multiply, multiply_transposed
 from waferscale.wafer.kernels.vectors import Mask, Vec
 from waferscale.wafer.kernels.views import (

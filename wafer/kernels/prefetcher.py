@@ -41,10 +41,12 @@ class Prefetcher:
         distance = emit.select(large, choose(plus(0, line, 4), ">", I64(_AHEAD_BYTES)), below)
         self._next = cgutils.alloca_once_value(emit, emit.add(weights.address, emit.select(dense, distance, I64(0))))
         self._sixty_fourths = emit.udiv(plus(63, sweeps), sweeps)
-        self._element_bytes = weights.element_bytes if tuning.when_sequential or not sequential else 0
-        self._cache_level = tuning.cache_level
+        self._element_bytes, self._cache_level = weights.element_bytes, tuning.cache_level
+        self._pays = tuning.when_sequential or not sequential
 
     def use(self, elements: int) -> None:
+        if not self._pays:
+            return
         emit, size = builder.get(), elements * self._element_bytes
         address = emit.load(self._next)
         for offset in range(0, size, CACHE_LINE_BYTES):

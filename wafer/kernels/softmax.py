@@ -18,21 +18,19 @@ from waferscale.wafer.kernels.simd import (
     splat,
 )
 from waferscale.wafer.kernels.vectors import Vec
-from waferscale.wafer.kernels.views import (
-    Local,
-    at,
-    load,
-    load_pair,
-    present,
-    store,
-    word,
-)
+from waferscale.wafer.kernels.views import Local, at, load, load_pair, present, store, word
 
 
 @helper
-def _held(slot: int, newest: int, newest_slot: int, capacity: int) -> int:
-    """A row's positions are numbered 0, 1, 2, ...; slots past the newest one's still hold the lap before."""
-    return newest - newest_slot + slot - (capacity if slot > newest_slot else 0)
+def _lap_start(latest: int, row: int, lap: int) -> int:
+    """Give the position in a row's first slot. The KV cache is a ring that holds a `lap` of positions."""
+    return (latest - row) // lap * lap + row
+
+
+@helper
+def _held(upcoming: Vec, latest: int, lap: int) -> Vec:
+    """A slot holds the position `upcoming` of this lap, or if that is yet to come, the one of the lap before."""
+    return select(upcoming > latest, upcoming - lap, upcoming)
 
 
 @Kernel
@@ -52,6 +50,7 @@ def bias_scores(
     slopes: Local,
     chunk: int,
 ) -> None:
+    lap = capacity * stage_rows
     for t in range(rows):
         position = positions_in(tokens, sharing, core, t)
         periods = first = splat(0.0)
@@ -60,20 +59,19 @@ def bias_scores(
             periods = select(here, (own + shift) // period, periods)
             first = select(here, own // chunk * chunk if chunk else 0, first)
         factor = log(periods + 1.0) * weight + 1.0
-        newest = (word(tokens.latest, min(t, tokens.total - 1)) - core.row) // stage_rows
-        newest_slot = newest % capacity
+        latest = word(tokens.latest, min(t, tokens.total - 1))
+        start = _lap_start(latest, core.row, lap)
         for head in range(heads):
             x = at(scores, (t * heads + head) * slots)
             for slot in range(slots):
-                held = splat(_held(slot, newest, newest_slot, capacity) * stage_rows + core.row)
+                held = _held(splat(start + slot * stage_rows), latest, lap)
                 biased = load(x, slot) * factor - load(slopes, head) * (position - held)
                 store(x, slot, select(held >= first, biased, -math.inf))
 
 
 @helper
 def _masked(score: Vec, upcoming: Vec, latest: int, lap: int, position: Vec, too_old: Vec) -> Vec:
-    """A slot holds the position `upcoming` of this lap, or if that is yet to come, the one of the lap before."""
-    held = select(upcoming > latest, upcoming - lap, upcoming)
+    held = _held(upcoming, latest, lap)
     return select((held > too_old) & (held <= position), score, -math.inf)
 
 
@@ -93,29 +91,26 @@ def softmax_max(
     scale: float,
     window: int,
 ) -> None:
-    latest = newest = newest_slot = -1
+    lap, latest, start = capacity * stage_rows, -1, 0
     for t in range(rows):
         position = positions_in(tokens, sharing, core, t)
         too_old = at_least(position - window, -1.0) if window else splat(-1.0)
         if latest != word(tokens.latest, min(t, tokens.total - 1)):
             latest = word(tokens.latest, min(t, tokens.total - 1))
-            newest = (latest - core.row) // stage_rows
-            newest_slot = newest % capacity
-        first = splat((newest - newest_slot) * stage_rows + core.row)
+            start = _lap_start(latest, core.row, lap)
+        first = splat(start)
         for head in range(heads):
             x = at(scores, (t * heads + head) * slots)
             largest = load(sinks, head) if present(sinks) else splat(-math.inf)
             both: Vec = pair_of(largest, largest)
             held: Vec = pair_of(first, first + stage_rows)
             for slot in range(0, slots - 1, 2):
-                value = _masked(load_pair(x, slot) * scale, held, latest, capacity * stage_rows, position, too_old)
+                value = _masked(load_pair(x, slot) * scale, held, latest, lap, position, too_old)
                 store(x, slot, value)
                 both, held = at_least(value, both), held + 2 * stage_rows
             largest = at_least(first_of(both), second_of(both))
             if slots & 1:
-                last = _masked(
-                    load(x, slots - 1) * scale, first_of(held), latest, capacity * stage_rows, position, too_old
-                )
+                last = _masked(load(x, slots - 1) * scale, first_of(held), latest, lap, position, too_old)
                 store(x, slots - 1, last)
                 largest = at_least(last, largest)
             store(peak, t * heads + head, largest)
