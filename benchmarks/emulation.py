@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import emulation_rivals as rivals
 import numba
-from emulation_models import CONFIGS
-from emulation_profile import profile as profile_of
+from emulation_models import model_folders
+from emulation_profile import profile_of
 
 import waferscale
 from waferscale.runtime.host import Host
@@ -123,12 +123,10 @@ def transformers(options: argparse.Namespace) -> None:
 
 
 def operators(options: argparse.Namespace) -> None:
-    for name, config in CONFIGS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(config))
-            rival = rivals.Transformers(folder, random_weights=True)
-            _decode(options, f"{name}, --objective cores", rival, 1, folder, objective="cores", random_weights=True)
-            _prefill(options, name, rival, 1, folder, random_weights=True)
+    for name, folder in model_folders():
+        rival = rivals.Transformers(folder, random_weights=True)
+        _decode(options, f"{name}, --objective cores", rival, 1, folder, objective="cores", random_weights=True)
+        _prefill(options, name, rival, 1, folder, random_weights=True)
 
 
 def batch(options: argparse.Namespace) -> None:
@@ -217,10 +215,8 @@ def profile(_: argparse.Namespace) -> None:
     show("Decode, --objective cores", profile_of(SMOLLM2, PROMPT + TOKENS, objective="cores"))
     show("Decode, the default mapping", profile_of(SMOLLM2, PROMPT + TOKENS))
     show("Prefill", profile_of(SMOLLM2, PREFILL, prefill=True, objective="cores"))
-    for name, config in CONFIGS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(config))
-            show(f"Prefill, {name}", profile_of(folder, PREFILL, prefill=True, objective="cores"))
+    for name, folder in model_folders():
+        show(f"Prefill, {name}", profile_of(folder, PREFILL, prefill=True, objective="cores"))
 
 
 def main() -> None:

@@ -1,7 +1,12 @@
 """Configs of 158 to 308 million parameters, one for each kind of operator that no small published model has."""
 
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
 _COMMON = {"vocab_size": 32_000, "max_position_embeddings": 1024, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
-CONFIGS = {
+_CONFIGS = {
     "MLA": _COMMON
     | {
         "model_type": "deepseek_v3",
@@ -46,3 +51,11 @@ CONFIGS = {
         "moe_intermediate_size": 384,
     },
 }
+
+
+def model_folders() -> Iterator[tuple[str, str]]:
+    """Yield each model's name and a temporary folder with its config, which lasts until the next."""
+    for name, config in _CONFIGS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            yield name, folder

@@ -33,14 +33,17 @@ def _starts(words: Ints) -> Iterator[int]:
         start += words[start + LENGTH]
 
 
-def profile(model: str, span: int, prefill: bool = False, **options: Any) -> dict[str, float]:
+def profile_of(model: str, span: int, prefill: bool = False, **options: Any) -> dict[str, float]:
     """Give the best seconds a token of a whole pass, of each kind of kernel alone, and of the threads' handshakes.
 
     The pass is from the middle of a prompt of `span` tokens, or a decode step at that length. The weights are random.
     """
     mapping = map_problem(resolve(model, {"dtype": "fp16", **options}).problem)
-    passes = prefill_phase(mapping, span).passes
-    program = passes[len(passes) // 2].program if prefill else decode_program(mapping, 1, span)
+    if prefill:
+        passes = prefill_phase(mapping, span).passes
+        program = passes[len(passes) // 2].program
+    else:
+        program = decode_program(mapping, 1, span)
     with Machine(program) as machine:
         machine.load(RandomWeights(mapping.problem.spec, 0).read)
         count, size = machine.most_together(program) if prefill else 1, program.tokens
