@@ -23,7 +23,7 @@ from waferscale.mapper.schedule import prefill_phase
 from waferscale.models.random_weights import RandomWeights
 from waferscale.options.setup import resolve
 from waferscale.runtime.decoder import prefill
-from waferscale.wafer.executor import Machine, assembler, blocks, communication, host_bytes, patterns
+from waferscale.wafer.executor import Machine, assembler, blocks, host_bytes, patterns, reductions
 from waferscale.wafer.executor.partial_sums import sums_by_block
 from waferscale.wafer.ir import operations as op
 from waferscale.wafer.ir.collectives import ALGORITHMS
@@ -70,8 +70,8 @@ def reduced(axis, algorithm, runs, dtype, combine):
 def test_a_reduction_that_is_compiled_for_its_tree_gives_the_same_bits(monkeypatch, how):
     general, hops = reduced(*how)
     monkeypatch.setattr(assembler, "_HOT_GROUPS", 1)
-    monkeypatch.setattr(communication, "_TREE_USES", 1)
-    monkeypatch.setattr(communication, "_tree", trees := Mock(wraps=communication._tree))
+    monkeypatch.setattr(reductions, "_TREE_USES", 1)
+    monkeypatch.setattr(reductions, "_tree", trees := Mock(wraps=reductions._tree))
     compiled, compiled_hops = reduced(*how)
     np.testing.assert_array_equal(compiled, general)
     assert (compiled_hops, trees.call_count) == (hops, 1)

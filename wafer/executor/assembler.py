@@ -22,9 +22,10 @@ from waferscale.wafer.kernels.host.interpreter import (
     A_UNIT,
     BACK,
     BLOCKS,
+    BUNDLE,
+    BUSY,
     HEADER,
     ITS_ROWS,
-    LONGEST_WORDS,
     ROUNDS,
     TASK,
     UNITS,
@@ -174,7 +175,8 @@ class Assembler:
         self._live: dict[Buffer, LiveRange] = {}
         self._links: dict[int, NDArray[np.float32]] = {}
         self._links_turn = 0
-        self._task = self._work = 0
+        self._task = self._work = self._longest = self._busy = 0
+        self._keeps_order = False
         self._kind: object = None
 
     def keep(self, table: Ints) -> int:
@@ -219,11 +221,14 @@ class Assembler:
     def in_blocks(self, stage: int, blocks: Blocks, views: dict[Buffer, ViewWords]) -> Iterator[None]:
         """Make one task of the instructions within, in which these views stand for their buffers."""
         start, rows = self.barrier(), self.sram.regions[stage].rows
-        self._task, self._kind, self.blocks, self._in_block = start, stage, blocks, views
+        self._begin_task(stage)
+        self.blocks, self._in_block = blocks, views
         yield
-        table = blocks.height, blocks.panels, blocks.bundle, len(blocks.tops) or 1, *blocks.tops
+        table = blocks.height, blocks.panels, len(blocks.tops) or 1, *blocks.tops
         self.words[start + BLOCKS] = self.keep(np.array(table))
         self.words[start + UNITS] = cdiv(rows, blocks.height) if blocks.panels else self._panels[stage].total
+        self.words[start + BUNDLE] = blocks.bundle
+        self.words[start + BUSY] = 0 if self._keeps_order else self.words[start + UNITS]
         self.blocks, self._in_block = None, {}
         self.barrier()
 
@@ -231,7 +236,7 @@ class Assembler:
         if self.blocks:
             arguments = tuple(self._in_block.get(a, a) if isinstance(a, Buffer) else a for a in arguments)
         elif units.kind is None or units.kind != self._kind:
-            self._task, self._kind = len(self.words), units.kind
+            self._begin_task(units.kind)
         buffers = [each for each in arguments if isinstance(each, Buffer)]
         for buffer in buffers:
             if buffer.use == "buffers":
@@ -247,7 +252,13 @@ class Assembler:
             self._append(kernel, units, arguments)
         self.words[self._task + TASK] = len(self.words) - self._task
         self.words[self._task + WORK] += work
-        self._work += work
+        self._work, self._longest = self._work + work, max(self._longest, len(self.words) - self._task)
+        self._busy = max(self._busy, len(units.only or range(units.total)))
+        self._keeps_order |= any(buffer.use == "cache" for buffer in buffers)
+        self.words[self._task + BUSY] = 0 if self._keeps_order else self._busy
+
+    def _begin_task(self, kind: object) -> None:
+        self._task, self._kind, self._busy, self._keeps_order = len(self.words), kind, 0, False
 
     def _append(self, kernel: Kernel, units: Units, arguments: Sequence[Argument]) -> None:
         if units.only is not None and not units.only:
@@ -278,8 +289,7 @@ class Assembler:
             else A_PANEL
         )
         own = HEADER + len(words), kernel.address(words, hot), *where, self.hits, rows, scope, _NO_MOVES.ctypes.data, 0
-        header = *own, 0, units.total, 0, 0, 0, 0
-        assert HEADER + len(words) <= LONGEST_WORDS
+        header = *own, 0, units.total, 0, 0, 0, 0, 1, 0
         self.words += (*header, *words)
 
     def live_range(self, buffer: Buffer) -> LiveRange:
@@ -307,7 +317,7 @@ class Assembler:
     def run(self, code: Ints | None = None, start: int = 0, stop: int | None = None, passes: int = 1) -> None:
         """Run these instructions, or part of some code that was made from them."""
         code = np.array(self.words, np.int64) if code is None else code
-        interpret(code, start, len(code) if stop is None else stop, self._turn, self._work, passes, self.bundle)
+        interpret(code, start, len(code) if stop is None else stop, self._turn, self._work, self._longest, passes)
 
     def _table_of(self, total: int, only: frozenset[int]) -> int:
         if (total, only) not in self._taking_part:

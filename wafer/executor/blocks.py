@@ -7,11 +7,12 @@ along the rows has a block of all the panels as its unit.
 from collections.abc import Callable, Mapping
 
 from waferscale.wafer.executor.assembler import Assembler, BlockAddress, Blocks, ViewWords, cores_at_work
-from waferscale.wafer.executor.communication import Communication, rows_together
+from waferscale.wafer.executor.communication import Communication
 from waferscale.wafer.executor.fusion import Fused
 from waferscale.wafer.executor.sram import panels
+from waferscale.wafer.executor.tables import rows_together
 from waferscale.wafer.ir.memory import Buffer, cdiv
-from waferscale.wafer.ir.operations import Linear
+from waferscale.wafer.ir.operations import ExpertDown, ExpertUp, Linear
 from waferscale.wafer.ir.program import Region, Step
 from waferscale.wafer.ir.steps import Compute, Multicast
 from waferscale.wafer.kernels import CACHE_LINE_BYTES, LANES
@@ -25,6 +26,7 @@ _WHOLE_BYTES = 700_000
 _WEIGHTS_BYTES = 500_000
 """A block's weights stay in that cache while all the passes use them."""
 _LEAST_UNITS = 8
+_BUNDLES = {Linear: 8, ExpertUp: 32, ExpertDown: 32}
 
 
 def encode_fused(
@@ -37,7 +39,7 @@ def encode_fused(
     """Give False, and encode nothing, if a thread has no room for a block. `begin` prepares for a step."""
     reduce, stage = fused.reduce, fused.steps[0].stage
     region = code.sram.regions[stage]
-    blocks = _blocks(fused, region, code.bundle if any(map(_is_gemv, fused.steps)) else 1)
+    blocks = _blocks(fused, region, max(map(_bundle, fused.steps)) if code.bundle > 1 else 1)
     addresses = {buffer: code.sram.program.stages[stage].addresses[buffer] for buffer in fused.private}
     if (views := views_of(code, blocks, addresses, reduce.buffer if reduce else None)) is None:
         return False
@@ -63,12 +65,12 @@ def encode_fused(
                 code.cores = cores_at_work(region, reduce.group)
                 if not reduce.routing:  # With no hits, the roots keep what they held.
                     code.forget(reduce.buffer)
-            messages.reduce_block(reduce, source or reduce.buffer, 0)
+            messages.reductions.reduce_block(reduce, source or reduce.buffer, 0)
     return True
 
 
-def _is_gemv(step: Step) -> bool:
-    return isinstance(step, Compute) and type(step.operation) is Linear
+def _bundle(step: Step) -> int:
+    return _BUNDLES.get(type(step.operation), 1) if isinstance(step, Compute) else 1
 
 
 def _blocks(fused: Fused, region: Region, bundle: int) -> Blocks:

@@ -15,7 +15,9 @@ from waferscale.wafer.executor.fusion import Fused, Fusion, repeats
 from waferscale.wafer.executor.gemm import encode_gemm
 from waferscale.wafer.executor.loader import filled
 from waferscale.wafer.executor.streaming import Streaming
+from waferscale.wafer.executor.tables import Tables
 from waferscale.wafer.executor.tensors import Tensors
+from waferscale.wafer.executor.transfers import Transfers
 from waferscale.wafer.ir.memory import Buffer, Ints, Tile
 from waferscale.wafer.ir.operations import KVUpdate, Normalise, Routing, Scores
 from waferscale.wafer.ir.operations.folds import Pool
@@ -70,8 +72,8 @@ class Encoded:
         self._binder = Binder(code, self._tokens, self._filled)
         self._regions = code.sram.regions
         self._loads = {load.tile.values: load for load in program.loads}
-        self._messages = Communication(program, code, self.tallies, fusing)
-        self.arriving, self.leaving = self._messages.arriving, self._messages.leaving
+        self._messages = Communication(code, Tables(code, self.tallies), fusing)
+        self.transfers = Transfers(code, self.tallies)
         self.tensors = Tensors(code, self.tallies)
         self._streaming = Streaming(code, self._tokens, self.tallies, self.counts)
         fusion = Fusion(program) if fusing else None
@@ -90,8 +92,8 @@ class Encoded:
     def _begin(self, step: Step) -> None:
         """Say what the next instructions depend on, and where they run."""
         self.code.hits, self.code.per_hit = 0, False
-        self.code.cores = cores_at_work(self._regions[step.stage], None)
         if step.routing:
+            self.code.cores = cores_at_work(self._regions[step.stage], None)
             self.code.hits, self.code.per_hit = self._hits(step.routing), step.per_hit
         self.code.cores = cores_at_work(self._regions[step.stage], step.roots_of)
 
@@ -140,7 +142,7 @@ class Encoded:
             case HostTensor():
                 self.tensors.host(step)
             case Transfer():
-                self._messages.transfer(step)
+                self.transfers.encode(step)
             case HostRead(what="logits"):
                 self._read_logits(step)
             case HostWrite() | HostRead():
@@ -164,7 +166,7 @@ class Encoded:
 
     def _reduce(self, step: Reduce) -> None:
         pattern = patterns.reduction(step.group, step.algorithm)
-        self._messages.reduce(pattern, step.buffer, step.buffer.tokens, _only(step), step.combine)
+        self._messages.reductions.reduce(pattern, step.buffer, step.buffer.tokens, _only(step), step.combine)
 
     def _read_logits(self, step: HostRead) -> None:
         """Each panel hands its logits over as it gets them, so that it can go on while they are in the cache."""

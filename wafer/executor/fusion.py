@@ -49,7 +49,8 @@ class Fusion:
             step = self._steps[number]
             if not isinstance(step, Reduce) or step.roots_of or number == done:
                 continue
-            reduce = step if step.combine == "sum" and step.group.cores > 1 and self._has_blocks(step) else None
+            in_blocks = step.group.cores > 1 and self._has_blocks(step)
+            reduce = step if in_blocks and (step.combine == "sum" or step.group.axis == "x") else None
             for first in self._firsts(done, number):
                 if fused := self._fused(range(first, number), reduce, within):
                     yield from self._steps[done:first]
@@ -94,7 +95,7 @@ class Fusion:
             if (step.roots_of or isinstance(step, Multicast)) and not written.isdisjoint(reads + writes):
                 return None
             # Only its own roots have what a multicast brings before the blocks start.
-            early = any(buffer in arriving and arriving[buffer] != step.roots_of for buffer in reads)
+            early = any(buffer in arriving and arriving[buffer] != _senders(step) for buffer in reads)
             if early and (step.roots_of or isinstance(step, Multicast)):
                 return None
             if isinstance(step, Multicast) and not step.roots_of:
@@ -152,6 +153,11 @@ class Fusion:
             else:
                 return buffer not in self._reads[number] and _overwrites(step) and not step.routing
         return True
+
+
+def _senders(step: Step) -> Group | None:
+    """Give the lines whose roots hold what a step reads."""
+    return step.roots_of or (step.group if isinstance(step, Multicast) else None)
 
 
 def repeats(step: Step) -> bool:

@@ -39,7 +39,7 @@ def encode_gemm(step: DistributedGemm, code: Assembler, messages: Communication,
         start = code.barrier()
         messages.multicast(patterns.from_home(ins, in_runs), source, moving, block, moving.width, in_lines)
         compute(Blocks(code.turn, 1, 1, accumulate=False))
-        messages.reduce(patterns.towards_home(outs, out_runs), summing, block, out_lines, "sum")
+        messages.reductions.reduce(patterns.towards_home(outs, out_runs), summing, block, out_lines, "sum")
         messages.send(patterns.kept_at_home(outs, out_runs), summing, target, block, out_lines)
         code.repeat(start, ins.blocks)
         return

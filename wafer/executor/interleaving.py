@@ -20,9 +20,20 @@ from waferscale.wafer.executor.sram import HostSram
 from waferscale.wafer.ir.memory import BITS, Ints, cdiv
 from waferscale.wafer.ir.steps.dram import WriteBack
 from waferscale.wafer.kernels import CACHE_LINE_BYTES
+from waferscale.wafer.kernels.arithmetic.experts import Passes, experts
 from waferscale.wafer.kernels.arithmetic.matmul import Blocks, linear
 from waferscale.wafer.kernels.dsl.views import DTYPES
-from waferscale.wafer.kernels.host.interpreter import FUNCTION, HEADER, HITS, LENGTH, MERGED, MOST_THREADS, MOVES
+from waferscale.wafer.kernels.host import interpreter
+from waferscale.wafer.kernels.host.interpreter import (
+    BLOCKS,
+    FUNCTION,
+    HEADER,
+    HITS,
+    LENGTH,
+    MERGED,
+    MOST_THREADS,
+    MOVES,
+)
 
 BUNDLE = 8
 """So many passes of one token share a matmul."""
@@ -106,8 +117,8 @@ class Interleaver:
                 steps[at, _IN_BUNDLE], steps[at, _BY_ROW] = word.by_pass, word.by_row
             elif isinstance(word, PassAddress) and copies:
                 words[at], steps[at, _BY_PASS] = word + shifts[id(word.array)], word.array.nbytes
-        for each in code.instructions if code.bundle > 1 else ():
-            _merge_gemvs(each, words, steps)
+        for each in code.instructions if code.bundle > 1 and count > 1 else ():
+            _merge_passes(each, words, steps)
         return PassCode(words, srams, copies, _list_moves(code.instructions, words, steps))
 
 
@@ -118,21 +129,26 @@ def _stacked(array: NDArray[Any], count: int) -> NDArray[Any]:
     return room[start : start + count * array.nbytes].view(array.dtype).reshape(count, *array.shape)
 
 
-def _merge_gemvs(instruction: Instruction, words: Ints, steps: Ints) -> None:
-    """If this is a GEMV with weights that the passes share, make it take a row from each pass of a bundle."""
-    if instruction.kernel is not linear or words[instruction.start + HITS]:
-        return
-    start, at = instruction.start, linear.offsets
+def _merge_passes(instruction: Instruction, words: Ints, steps: Ints) -> None:
+    """If this is a matmul of one token with weights that the passes share, make one call take a bundle of them."""
+    start, kernel, at = instruction.start, instruction.kernel, instruction.kernel.offsets
     own, own_steps = (each[start + HEADER : start + words[start + LENGTH]] for each in (words, steps))
-    if own[at["rows"]] != 1 or Blocks(*own[at["blocks"] :])[1:] != (1, 1, False):
+    if kernel is linear and not words[start + HITS] and Blocks(*own[at["blocks"] :])[1:] == (1, 1, False):
+        count, strides = at["rows"], {"source": at["width"], "target": at["target_width"]}
+    elif kernel is experts:
+        count, strides = at["total"], {name: at["passes"] + n for n, name in enumerate(Passes._fields)}
+    else:
         return
-    if own_steps[at["weights"] : at["target"]].any():
+    if own[count] != 1 or own_steps[at["weights"] : at["target"]].any():
         return
-    own[at["rows"]], words[start + MERGED] = BUNDLE, HEADER + at["rows"]
-    for buffer, width in (("source", "width"), ("target", "target_width")):
+    for buffer, stride in strides.items():
         view = ViewWords(*own[at[buffer] :][: len(ViewWords._fields)])
-        own[at[width]] = own_steps[at[buffer], :_BY_ROW].sum() // BITS[DTYPES[view.storage]]
-    words[start + FUNCTION] = linear.address(own.tolist(), instruction.hot)
+        own[stride] = own_steps[at[buffer], :_BY_ROW].sum() // BITS[DTYPES[view.storage]]
+    own[count], words[start + MERGED] = BUNDLE, HEADER + count
+    words[start + HITS] = steps[start + HITS] = 0
+    words[start + FUNCTION] = kernel.address(own.tolist(), instruction.hot)
+    if not words[instruction.task + BLOCKS]:
+        words[instruction.task + interpreter.BUNDLE] = BUNDLE
 
 
 def _list_moves(instructions: list[Instruction], words: Ints, steps: Ints) -> Ints:

@@ -68,7 +68,8 @@ class PassRunner:
         self._encoded = Encoded(program, Assembler(sram, bundle_of(program, passes) or 1), fusing=passes > 0)
         self._interleaver = Interleaver(self._encoded) if passes else None
         self.most_together = self._interleaver.most_together() if self._interleaver else 1
-        self._code = self._interleaver.code(1) if self._interleaver else in_place(self._encoded)
+        count = min(passes, self.most_together)
+        self._code = self._interleaver.code(count) if self._interleaver else in_place(self._encoded)
 
     def infer(self, inputs: Mapping[str, NDArray[Any]], arriving: InFlight) -> tuple[dict[str, Floats], Outcome]:
         for name, matrix in inputs.items():
@@ -107,7 +108,7 @@ class PassRunner:
         for facts, given in zip(code.copies_of(encoded.facts), inputs, strict=False):
             _describe_pass(encoded, facts, *given)
         for number, values in enumerate(arriving):
-            for links, given_values in zip(encoded.arriving, values, strict=True):
+            for links, given_values in zip(encoded.transfers.arriving, values, strict=True):
                 code.copies_of(links)[number] = given_values
         for _, tally in encoded.tallies:
             code.copies_of(tally).fill(0)
@@ -186,6 +187,6 @@ def _outcome(encoded: Encoded, code: PassCode, number: int, tokens: list[int], l
         tokens,
         _logits(encoded, code, number) if logits and encoded.logits else None,
         trace,
-        [code.copies_of(links)[number].copy() for links in encoded.leaving],
+        [code.copies_of(links)[number].copy() for links in encoded.transfers.leaving],
         Tallies(encoded.program.hardware, accounts),
     )

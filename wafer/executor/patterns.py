@@ -36,6 +36,10 @@ class MessageTable:
         return int((self.table + np.array([1, 0, 1, 0]))[..., [0, 2, 3] if self.multicast else [0, 2]].max(initial=0))
 
     @cached_property
+    def sending_panels(self) -> frozenset[int]:
+        return frozenset((self.table[..., 0] // LANES).ravel().tolist())
+
+    @cached_property
     def bundles(self) -> Ints:
         """Independent messages of a row, as vectors carry them: together if as far and between the same panels.
 

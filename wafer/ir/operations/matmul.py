@@ -84,7 +84,7 @@ class ExpertUp(Linear):
         return self.routing.fits(self.source, self.target)
 
     def kernel(self) -> KernelCall:
-        return KernelCall("matmul.expert_up", route=self.routing.route, choice=self.routing, **self._operands())
+        return _experts(self, down=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +105,14 @@ class ExpertDown(Linear):
         return self.routing.fits(self.target, self.source)
 
     def kernel(self) -> KernelCall:
-        return KernelCall("matmul.expert_down", route=self.routing.route, choice=self.routing, **self._operands())
+        return _experts(self, down=True)
+
+
+def _experts(matmul: ExpertUp | ExpertDown, down: bool) -> KernelCall:
+    route = matmul.routing.route
+    tokens = {"total": route.tokens, "passes": (0, 0, 0), "route": route, "choice": matmul.routing}
+    gates = route if matmul.weighted else None
+    return KernelCall("experts.experts", gates=gates, down=down, **tokens, **matmul._operands())
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.arithmetic.elementwise import fill_zeros
 from waferscale.wafer.kernels.arithmetic.scaling import Weights, weight_at
-from waferscale.wafer.kernels.arithmetic.selection import Choice, held_expert
 from waferscale.wafer.kernels.arithmetic.tiles import multiply_tile
 from waferscale.wafer.kernels.dsl.compiler import Core, Kernel, ZeroOrOne, helper
 from waferscale.wafer.kernels.dsl.simd import any_lane, equal, lane_numbers, lane_of, select, splat
@@ -42,7 +41,7 @@ class Bias(NamedTuple):
 
 
 @helper
-def _add_bias(core: Core, biases: View, bias: Bias, first: int, outputs: int, gate: Vec, y: View) -> None:
+def add_bias(core: Core, biases: View, bias: Bias, first: int, outputs: int, gate: Vec, y: View) -> None:
     """Add to a row of partial sums this core's part of the `outputs` biases from number `first` on."""
     for lane in range(0 if not present(biases) else 1 if bias.along_y else LANES):
         start = (core.row if bias.along_y else core.column + lane) * bias.size
@@ -76,58 +75,7 @@ def linear(
         for t in range(rows):
             fill_zeros(at(y, t * target_width), matrix.outputs)
     for t in range(rows if present(biases) else 0):
-        _add_bias(core, biases, bias, 0, matrix.outputs, splat(1.0), at(y, t * target_width))
-
-
-@Kernel
-def expert_up(
-    core: Core,
-    route: Local,
-    choice: Choice,
-    source: Local,
-    width: int,
-    weights: Weights,
-    biases: Local,
-    bias: Bias,
-    target: Local,
-    weighted: int,
-) -> None:
-    hit, matrix = 0, weights.matrix
-    for t in range(choice.tokens):
-        for rank in range(choice.chosen):
-            expert = held_expert(route, choice, t, rank)
-            if expert >= 0:
-                x, y = at(source, t * width), at(target, hit * matrix.outputs)
-                gate = load(route, t * choice.width + rank) if weighted else splat(1.0)
-                multiply_tile(x, 0, weights, expert, 0, matrix.outputs, gate, y, 0, 1, False)
-                _add_bias(core, biases, bias, expert * matrix.outputs, matrix.outputs, splat(1.0), y)
-                hit += 1
-
-
-@Kernel
-def expert_down(
-    core: Core,
-    route: Local,
-    choice: Choice,
-    source: Local,
-    width: int,
-    weights: Weights,
-    biases: Local,
-    bias: Bias,
-    target: Local,
-    weighted: int,
-) -> None:
-    hit, matrix = 0, weights.matrix
-    for t in range(choice.tokens):
-        y = at(target, t * matrix.outputs)
-        fill_zeros(y, matrix.outputs)
-        for rank in range(choice.chosen):
-            expert = held_expert(route, choice, t, rank)
-            if expert >= 0:
-                gate = load(route, t * choice.width + rank) if weighted else splat(1.0)
-                multiply_tile(at(source, hit * width), 0, weights, expert, 0, matrix.outputs, gate, y, 0, 1, True)
-                _add_bias(core, biases, bias, expert * matrix.outputs, matrix.outputs, gate, y)
-                hit += 1
+        add_bias(core, biases, bias, 0, matrix.outputs, splat(1.0), at(y, t * target_width))
 
 
 @Kernel

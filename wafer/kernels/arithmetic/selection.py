@@ -18,7 +18,21 @@ from waferscale.wafer.kernels.dsl.simd import (
     splat,
 )
 from waferscale.wafer.kernels.dsl.vectors import Mask, Vec
-from waferscale.wafer.kernels.dsl.views import Local, Slab, View, at, get, group_of, load, load_pair, set_word, store
+from waferscale.wafer.kernels.dsl.views import (
+    Local,
+    Slab,
+    View,
+    at,
+    get,
+    group_of,
+    load,
+    load_pair,
+    prefetch_below,
+    set_word,
+    store,
+)
+
+_ROWS_AHEAD = 16
 
 
 class Choice(NamedTuple):
@@ -45,12 +59,15 @@ def count_hits(route: Slab, choice: Choice, rows: int, columns: int, counts: int
     for token in range(choice.tokens):
         for rank in range(choice.chosen):
             hits += held_expert(route, choice, token, rank) >= 0
-            place = token * choice.width + choice.chosen + rank
-            for column in range(0, columns, LANES):
-                real = lane_numbers() < columns - column
-                for row in range(rows):
-                    same = equal(load(group_of(route, column // LANES, row), place), get(route, place, 0))
-                    agreed &= not any_lane(real & (select(same, 0.0, 1.0) > 0.0))
+    for column in range(0, columns, LANES):
+        differing = splat(0.0)
+        for row in range(rows):
+            own = group_of(route, column // LANES, row)
+            prefetch_below(own, choice.chosen, _ROWS_AHEAD)
+            for token in range(choice.tokens):
+                for place in range(token * choice.width + choice.chosen, token * choice.width + 2 * choice.chosen):
+                    differing = select(equal(load(own, place), get(route, place, 0)), differing, 1.0)
+        agreed &= not any_lane((lane_numbers() < columns - column) & (differing > 0.0))
     set_word(counts, 0, hits if agreed else 0)
     set_word(counts, 1, 0 if agreed else 1)
 
@@ -71,9 +88,17 @@ def offer(record: View, k: int, cores: Mask, value: Vec, index: Vec) -> None:
 
 
 @helper
-def log_add_exp(a: Vec, b: Vec) -> Vec:
+def _log_add_exp(a: Vec, b: Vec) -> Vec:
     peak = at_least(a, b)
-    return select(equal(peak, -math.inf), peak, peak + log(exp(a - peak) + exp(b - peak)))
+    return select(equal(peak, -math.inf), peak, peak + log(exp(-abs(a - b)) + 1.0))
+
+
+@helper
+def merge_record(record: View, arriving: View, k: int, size: int) -> None:
+    for place in range(k):
+        offer(record, k, lane_numbers() >= 0.0, load(arriving, place), load(arriving, k + place))
+    if size > 2 * k:
+        store(record, 2 * k, _log_add_exp(load(record, 2 * k), load(arriving, 2 * k)))
 
 
 @helper
@@ -123,7 +148,7 @@ def top_k(
             for i in range(width):
                 total += select(first_id + i < stop, exp(load(x, i) - peak), 0.0)
             own = select(equal(peak, -math.inf), peak, peak + log(total))
-            store(record, 2 * k, log_add_exp(own, load(record, 2 * k)) if keep else own)
+            store(record, 2 * k, _log_add_exp(own, load(record, 2 * k)) if keep else own)
 
 
 @Kernel

@@ -6,7 +6,7 @@ Tiles are small and of any shape, so each size of block has a loop of its own. T
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numba.core import cgutils
@@ -18,8 +18,10 @@ from waferscale.wafer.kernels.dsl.intrinsics import primitive
 from waferscale.wafer.kernels.dsl.loops import blocks, choose, known, loop, plus
 from waferscale.wafer.kernels.dsl.simd import first_of, fma, pair_of, second_of
 from waferscale.wafer.kernels.dsl.vectors import I1, I64, Vec, builder, has_feature, in_pairs, shuffle
-from waferscale.wafer.kernels.dsl.views import View, at, load, load_pair, store
+from waferscale.wafer.kernels.dsl.views import ABSENT, View, at, load, load_pair, store, word
 
+SOURCE, TARGET, GATE = range(3)
+"""A gathered token is a table of the elements at which these three begin."""
 _EVEN = [*range(LANES), *range(2 * LANES, 3 * LANES)]
 _REGISTERS = 30
 """AVX-512 has so many for weights and sums."""
@@ -38,6 +40,23 @@ class _Matmul:
     accumulate: bool
     scaling: tuple[Weights, Any, Any] | None = None
     """The tile that `weights` are part of, with their expert and their first output."""
+    gathered: tuple[Any, View] | None = None
+    """The address of a list of gathered tokens, and their gates, which may be absent."""
+
+    def source_of(self, token: Any) -> View:
+        return at(self.source, self._picked(token, SOURCE) if self.gathered else plus(0, token, self.source_step))
+
+    def target_of(self, token: Any) -> View:
+        return at(self.target, self._picked(token, TARGET) if self.gathered else plus(0, token, self.target_step))
+
+    def gate_of(self, token: Any) -> Vec:
+        if self.gathered and self.gathered[1].dtype != ABSENT:
+            return load(self.gathered[1], self._picked(token, GATE))
+        return self.gate
+
+    def _picked(self, token: Any, which: int) -> Any:
+        assert self.gathered
+        return word(word(self.gathered[0], token), I64(which))
 
 
 def _token_blocks() -> tuple[int, ...]:
@@ -71,13 +90,12 @@ class Sums:
 
 def _write(p: _Matmul, tokens: list[Any], first: Any, results: list[list[Vec]]) -> None:
     """Store each token's results from output `first` on. All but the last of them are pairs."""
-    targets = [at(at(p.target, plus(0, token, p.target_step)), first) for token in tokens]
-    wide = results[0][0].value.type.count > LANES
-    gate = pair_of(p.gate, p.gate) if wide else p.gate
+    targets, wide = [at(p.target_of(token), first) for token in tokens], results[0][0].value.type.count > LANES
+    gates = [pair_of(gate, gate) if wide else gate for gate in map(p.gate_of, tokens)]
     with builder.get().if_else(p.accumulate) as branches, in_pairs(wide):
         for branch, adding in zip(branches, (True, False), strict=True):
             with branch:
-                for target, own in zip(targets, results, strict=True):
+                for target, gate, own in zip(targets, gates, results, strict=True):
                     for n, result in enumerate(own):
                         store(
                             target, I64(2 * n), fma(gate, result, load(target, I64(2 * n))) if adding else gate * result
@@ -115,7 +133,7 @@ def _sweep(p: _Matmul, tokens: list[Any], fetcher: Prefetcher) -> None:
     Each sum takes its even inputs in order, and its odd ones, so the shape of a block changes no result. If the inputs
     are few and known, they stay in registers, and there is no loop over them.
     """
-    sources = [at(p.source, plus(0, token, p.source_step)) for token in tokens]
+    sources = list(map(p.source_of, tokens))
     inputs = _unrolled_inputs(p)
     unrolled = [(I64(i), i + 1 == inputs) for i in range(0, inputs or 0, 2)]
     held = [_two_inputs(sources, *each) for each in unrolled]
@@ -150,7 +168,7 @@ def _hold_weights(p: _Matmul, inputs: int, rows: Any, fetcher: Prefetcher) -> No
                 own = [second_of(each) if i & 1 else first_of(each) for each in own]
                 held.append(_paired([(code - by.zero) * by.times for code, by in zip(own, scales, strict=True)]))
             with loop(I64(0), rows) as token:
-                source = at(p.source, plus(0, token, p.source_step))
+                source = p.source_of(token)
                 values = [pair_of(x, x) if wide else x for x in (load(source, I64(i)) for i in range(inputs))]
                 with in_pairs(wide):
                     sums = [[Vec.of(0.0)] * len(held[0]) for _ in range(2)]
@@ -214,6 +232,20 @@ def multiply_tile(
     _multiply(
         _Matmul(source, source_step, values, matrix, Vec.of(gate), target, target_step, accumulate, scaling), rows
     )
+
+
+@primitive
+def multiply_gathered(
+    source: View, weights: Weights, expert: int, gates: View, target: View, picks: int, count: int, most: int, add: bool
+) -> None:
+    """Multiply one expert's tile by the `count` tokens that `picks` lists, which are of a pass of `most` tokens."""
+    values = at(weights.values, plus(0, plus(0, expert, weights.matrix.outputs), weights.matrix.inputs))
+    p = _Matmul(source, 0, values, weights.matrix, Vec.of(1.0), target, 0, add, (weights, expert, I64(0)))
+    if known(most) != 1:
+        _multiply(replace(p, gathered=(picks, gates)), count)
+        return
+    with loop(I64(0), count) as number:
+        _multiply(replace(p, gathered=(plus(picks, number, 8), gates)), I64(1))
 
 
 @primitive

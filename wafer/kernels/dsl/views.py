@@ -4,6 +4,7 @@ Element e of eight neighbouring cores is one vector in host memory, so it starts
 packed view has fewer lanes: a load gives meaningless values in the others, and a store leaves them out.
 """
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from waferscale.wafer.ir.memory import BITS
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.dsl.formats import narrow, raw_type, widen
 from waferscale.wafer.kernels.dsl.intrinsics import primitive
+from waferscale.wafer.kernels.dsl.loops import choose, plus
 from waferscale.wafer.kernels.dsl.simd import first_of, pair_of, second_of, select
 from waferscale.wafer.kernels.dsl.vectors import (
     I1,
@@ -183,13 +185,17 @@ def temporary(like: View, elements: int) -> View:
     return View(builder.get().insert_value(like.value, builder.get().ptrtoint(room, I64), 0), like.kind)
 
 
-def transposed(source: View) -> list[Any]:
-    """Sixteen elements of each of eight cores become one raw pair of vectors for each core.
+@primitive
+def temporary_words(count: int) -> int:
+    """The address of room for so many int64 on the thread's stack."""
+    address: int = builder.get().ptrtoint(builder.get().alloca(I64, count), I64)
+    return address
 
-    Pair n holds elements 2n and 2n + 1, so a core gets its even elements and then its odd ones.
-    """
+
+def _turned(sources: Iterable[View]) -> list[Any]:
+    """The first two elements of eight views become one raw pair of vectors for each core, with a lane for each view."""
     with in_pairs():
-        pairs = [_read(at(source, I64(2 * n)).address, raw_type(source.dtype)) for n in range(LANES)]
+        pairs = [_read(source.address, raw_type(source.dtype)) for source in sources]
     for bit in (1 << n for n in range(LANES.bit_length() - 1)):
         low = [2 * LANES + place - bit if place & bit else place for place in range(2 * LANES)]
         high = [2 * LANES + place if place & bit else place + bit for place in range(2 * LANES)]
@@ -197,11 +203,24 @@ def transposed(source: View) -> list[Any]:
     return pairs
 
 
+def transposed(source: View) -> list[Any]:
+    """Sixteen elements of each of eight cores become a raw pair for each core: its even elements, and its odd ones."""
+    return _turned(at(source, I64(2 * n)) for n in range(LANES))
+
+
 @primitive
 def transpose(source: View, target: View) -> None:
     """Store the `transposed` pairs one after another."""
     for lane, value in enumerate(transposed(source)):
         _write(at(target, I64(2 * lane)).address, value)
+
+
+@primitive
+def transpose_rows(source: View, rows: int, target: View, size: int) -> None:
+    """Two elements of up to eight `rows` go to `target`, which has `size` elements for each column and a lane a row."""
+    groups = (group_of(source, I64(0), choose(I64(n), "<", plus(rows, -1))) for n in range(LANES))
+    for lane, value in enumerate(_turned(groups)):
+        _write(at(target, plus(0, lane, size)).address, value)
 
 
 def prefetch(address: Any, cache_level: int = 1) -> None:

@@ -25,9 +25,9 @@ from waferscale.wafer.kernels.dsl.vectors import I64, builder, call, has_feature
 from waferscale.wafer.kernels.dsl.views import set_word, word
 from waferscale.wafer.kernels.host.throttle import ThreadThrottle
 
-HEADER = 16
+HEADER = 18
 LENGTH, FUNCTION, TOP, BOTTOM, ONLY, HITS, ROWS, SCOPE, MOVES, MERGED = range(10)
-TASK, UNITS, WORK, ROUNDS, BACK, BLOCKS = range(10, HEADER)
+TASK, UNITS, WORK, ROUNDS, BACK, BLOCKS, BUNDLE, BUSY = range(10, HEADER)
 """
 - TOP, BOTTOM: the kernel runs on the rows of a panel from the one up to the other.
 - ONLY: if not zero, the address of a word for each unit. A unit whose word is zero skips the instruction.
@@ -41,12 +41,13 @@ The rest is read only from the first instruction of a task.
 - TASK: its length in words.
 - WORK: roughly the vector operations of all units together, in one pass.
 - ROUNDS, BACK: it ends a loop, which goes back this many words until it has run this many rounds.
-- BLOCKS: if not zero, the address of (a block's height, its panels, its bundle, a count, so many top rows). With
-  no panels, a unit is a panel, which takes those blocks in turn. Otherwise it is one block of all the panels.
+- BLOCKS: if not zero, the address of (a block's height, its panels, a count, so many top rows). With no panels, a
+  unit is a panel, which takes those blocks in turn. Otherwise it is one block of all the panels.
+- BUNDLE: so many passes go through each instruction in turn.
+- BUSY: the units that have work, or zero if the passes must keep their order. Threads share the passes of a few.
 """
 A_UNIT, A_PANEL, ITS_ROWS = range(3)
 """A call is for the unit, once its panels are done; or for each panel; or for the block's rows in each."""
-LONGEST_WORDS = 256
 
 MOST_THREADS: int = config.NUMBA_NUM_THREADS
 _WORK_FOR_THREADS = 20_000  # below this, waking a thread takes longer than the work
@@ -55,7 +56,7 @@ _THROTTLE = ThreadThrottle()
 _ONE_CALLER = threading.Lock()
 """Numba's own pool of threads aborts the process if two threads call on it at once."""
 _APART = 2 * CACHE_LINE_BYTES
-"""The threads share a count of the units that are done, and then each thread's ticket, so many bytes apart."""
+"""The threads share a count of the jobs that are done, and then each thread's ticket, so many bytes apart."""
 
 
 @primitive
@@ -93,10 +94,10 @@ def _pause() -> None:
 
 
 @helper
-def _claim(ticket: int, task_number: int, units: int) -> int:
-    """Take the next of a thread's units, or return -1. A ticket holds a task's number, and the units taken of it."""
+def _claim(ticket: int, task_number: int, jobs: int) -> int:
+    """Take the next of a thread's jobs, or return -1. A ticket holds a task's number, and the jobs taken of it."""
     start, seen = task_number << 32, _atomic_load(ticket)
-    while seen < start + units:
+    while seen < start + jobs:
         if _compare_and_swap(ticket, seen, max(seen, start) + 1):
             return max(seen - start, 0)
         seen = _atomic_load(ticket)
@@ -108,13 +109,6 @@ def _update(table: int, index: int, value: int) -> None:
     """All threads write the same value, but a write would take the cache line from the others."""
     if word(table, index) != value:
         set_word(table, index, value)
-
-
-@primitive
-def _room() -> int:
-    """The address of room for one instruction on the thread's stack."""
-    address: int = builder.get().ptrtoint(cgutils.alloca_once(builder.get(), ir.ArrayType(I64, LONGEST_WORDS)), I64)
-    return address
 
 
 @primitive
@@ -131,7 +125,6 @@ def _execute(here: int, own: int, thread: int, unit: int, block: tuple[int, int]
         top, bottom = max(top, block[0]), min(bottom, block[1])
     if top >= bottom or (word(here, ONLY) and not word(word(here, ONLY), unit)):
         return
-    _copy(here, own, word(here, LENGTH))
     if word(here, MERGED):
         set_word(own, word(here, MERGED), stop - first)
     for number in range(first, first + 1 if word(here, MERGED) else stop):
@@ -146,43 +139,50 @@ def _execute(here: int, own: int, thread: int, unit: int, block: tuple[int, int]
 
 
 @helper
-def _run(task: int, thread: int, unit: int, passes: int, bundle: int) -> None:
-    blocks, own = word(task, BLOCKS), _room()
-    panels, bundle = (word(blocks, 1), word(blocks, 2)) if blocks else (0, bundle)
-    for number in range(word(blocks, 3) if blocks else 1):
-        height = word(blocks, 0) if blocks else 0
-        top = unit * height if panels or not blocks else word(blocks, 4 + number)
-        for first in range(0, passes, bundle):
+def _run(task: int, own: int, thread: int, unit: int, start: int, stop: int) -> None:
+    """Take a unit through a task, for the passes from `start` up to `stop`."""
+    blocks, bundle, end = word(task, BLOCKS), word(task, BUNDLE), task + 8 * word(task, TASK)
+    height, panels, count = (word(blocks, 0), word(blocks, 1), word(blocks, 2)) if blocks else (0, 0, 1)
+    for number in range(count):
+        top = unit * height if panels or not blocks else word(blocks, 3 + number)
+        for first in range(start, stop, bundle):
+            block, last = (top, top + height), min(first + bundle, stop)
             for panel in range(panels + 1):
                 here, target = task, panel if panel < panels else unit
-                while here < task + 8 * word(task, TASK):
+                while here < end:
                     if not panels or (word(here, SCOPE) == A_UNIT) == (panel == panels):
-                        _execute(here, own, thread, target, (top, top + height), first, min(first + bundle, passes))
+                        _execute(here, own + here - task, thread, target, block, first, last)
                     here += 8 * word(here, LENGTH)
 
 
 @helper
 def _work(
-    thread: int, threads: int, board: int, task: int, stop: int, turn: int, round_: int, passes: int, bundle: int
+    thread: int, threads: int, board: int, own: int, task: int, stop: int, turn: int, round_: int, passes: int
 ) -> tuple[int, int]:
-    """Take this thread's units of each task, and then steal the others'. Returns the next task and its round.
+    """Take this thread's jobs of each task, and then steal the others'. Returns the next task and its round.
 
-    A thread waits only for units that another is running, so one that starts late, or never, holds nobody up.
+    A job is a unit with some or all of the passes. A thread waits only for jobs that another is running, so one that
+    starts late, or never, holds nobody up.
     """
     number = due = spent = 0
     while task < stop and spent < _WORK_BETWEEN_SIGNALS:
-        units, finished = word(task, UNITS), 0
-        number, due, spent = number + 1, due + units, spent + passes * word(task, WORK)
-        parts = min(threads, units)
+        units, busy, finished = word(task, UNITS), word(task, BUSY), 0
+        shares = min(threads, passes) if busy < 2 * threads and busy % threads else 1
+        jobs = units * shares
+        number, due, spent = number + 1, due + jobs, spent + passes * word(task, WORK)
+        parts = min(threads, jobs)
         for step in range(parts):
             part = (thread + step) % parts
-            first, last = units * part // parts, units * (part + 1) // parts
+            first, last = jobs * part // parts, jobs * (part + 1) // parts
             for _ in range(first, last):
                 taken = _claim(board + (1 + part) * _APART, number, last - first)
                 if taken < 0:
                     break
-                _update(turn, 0, round_)
-                _run(task, thread, first + taken, passes, bundle)
+                if not finished:
+                    _update(turn, 0, round_)
+                    _copy(task, own, word(task, TASK))
+                share, unit = divmod(first + taken, units)
+                _run(task, own, thread, unit, passes * share // shares, passes * (share + 1) // shares)
                 finished += 1
         if finished:
             _atomic_add(board, finished)
@@ -194,13 +194,12 @@ def _work(
     return task, round_
 
 
-def _interpret(
-    threads: int, board: int, task: int, stop: int, turn: int, passes: int, bundle: int, state: Ints
-) -> None:
-    """`state` is the round of the first task, and then becomes the next task's round and address."""
-    round_ = state[0]
+def _interpret(threads: int, board: int, room: int, stop: int, turn: int, passes: int, state: Ints) -> None:
+    """`state` is the round and the address of the next task. Each thread has `room` bytes for its copy of a task."""
+    round_, task = state[0], state[1]
     for thread in prange(threads):
-        reached = _work(int64(thread), threads, board, task, stop, turn, round_, passes, bundle)
+        own = board + (1 + threads) * _APART + int64(thread) * room
+        reached = _work(int64(thread), threads, board, own, task, stop, turn, round_, passes)
         if thread == 0:
             state[1], state[0] = reached
 
@@ -209,24 +208,24 @@ def _interpret(
 def _interpreter() -> Any:
     function = versioned(_interpret, "interpret", __name__)
     dispatcher = with_disk_cache(njit(parallel=True, error_model="numpy")(function), function)
-    dispatcher.compile("(int64, int64, int64, int64, int64, int64, int64, int64[::1])")
+    dispatcher.compile("(int64, int64, int64, int64, int64, int64, int64[::1])")
     dispatcher.disable_compile()
     return dispatcher
 
 
-def interpret(code: Ints, start: int, stop: int, turn: Ints, work: int, passes: int = 1, bundle: int = 1) -> None:
+def interpret(code: Ints, start: int, stop: int, turn: Ints, work: int, longest: int, passes: int) -> None:
     """Run the instructions from word `start` up to `stop`. `turn[0]` is the round of the loop at hand, else zero.
 
-    `work` is roughly the vector operations of all the code. A unit takes the `passes` through a task a `bundle` at a
-    time, and those of a bundle through each instruction in turn.
+    `work` is roughly the vector operations of all the code in one pass, and its `longest` task has so many words.
     """
-    interpreter, address = _interpreter(), code.ctypes.data
+    interpreter, address, room = _interpreter(), code.ctypes.data, 8 * longest + _APART
     state, end = np.array([0, address + 8 * start], np.int64), address + 8 * stop
     while state[1] < end:  # back in Python now and then, so that Ctrl-C is heard
         threads = _THROTTLE.size(get_num_threads()) if passes * work >= _WORK_FOR_THREADS else 1
         with _ONE_CALLER:
-            board, wall, cpu = np.zeros((1 + threads) * _APART, np.uint8), time.perf_counter(), time.process_time()
-            interpreter(threads, board.ctypes.data, state[1], end, turn.ctypes.data, passes, bundle, state)
+            board = np.zeros((1 + threads) * _APART + threads * room, np.uint8)
+            wall, cpu = time.perf_counter(), time.process_time()
+            interpreter(threads, board.ctypes.data, room, end, turn.ctypes.data, passes, state)
             _THROTTLE.record(threads, time.perf_counter() - wall, time.process_time() - cpu)
 
 

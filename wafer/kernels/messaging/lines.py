@@ -33,6 +33,8 @@ class Lines(NamedTuple):
     start: int
     stop: int
     step: int
+    everywhere: int
+    """All the stage's lines take part, so the padding of its last panel may too."""
     share: int
     turn: int
     tally: int
@@ -51,8 +53,8 @@ def share_of(lines: Lines, unit: int) -> tuple[int, int]:
 @helper
 def lanes_of(lines: Lines, first: int, stop: int) -> Mask:
     """The columns of a panel that take part."""
-    bits = 0
-    for line in range(first, stop, lines.step):
+    bits = 2**LANES - 1 if lines.everywhere else 0
+    for line in range(first, first if lines.everywhere else stop, lines.step):
         bits |= 1 << (line & LANES - 1)
     return lanes_in(bits)
 

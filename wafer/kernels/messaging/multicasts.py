@@ -139,10 +139,11 @@ def receive_along_x(
     target: Slab,
     target_width: int,
     idle: int,
+    columns: int,
 ) -> None:
     """Each panel takes its own copies, just before it needs them, for the `height` rows from `top` on.
 
-    The columns from `idle` on get zeros.
+    The columns from `idle` on get zeros. The padding beyond the stage's `columns` gets what the last of them does.
     """
     pieces, elements = pieces_of(rows, target_width, target_width, width)
     first, stop = max(lines.start, top), min(lines.stop, top + height)
@@ -156,6 +157,7 @@ def receive_along_x(
             store_where(y, i, lane_numbers() >= idle - column, 0.0)
     for number in range(lines.messages):
         _, _, begin, end = message_of(table_of(lines, 0), number)
+        end += LANES if end == columns else 0
         if end <= column or column + LANES <= begin:
             continue
         for line in range(first, first + runs):

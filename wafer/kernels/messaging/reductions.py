@@ -9,12 +9,12 @@ from typing import Any
 from numba.core import cgutils
 
 from waferscale.wafer.kernels import LANES
-from waferscale.wafer.kernels.arithmetic.selection import log_add_exp, offer
+from waferscale.wafer.kernels.arithmetic.selection import merge_record
 from waferscale.wafer.kernels.dsl.compiler import Kernel, Unit, helper
 from waferscale.wafer.kernels.dsl.formats import narrow, widen
 from waferscale.wafer.kernels.dsl.intrinsics import Constant, primitive
 from waferscale.wafer.kernels.dsl.loops import loop, plus
-from waferscale.wafer.kernels.dsl.simd import first_of, lane_numbers, lanes_in
+from waferscale.wafer.kernels.dsl.simd import first_of, lanes_in
 from waferscale.wafer.kernels.dsl.vectors import I64, Vec, builder, in_pairs
 from waferscale.wafer.kernels.dsl.views import (
     Slab,
@@ -30,12 +30,12 @@ from waferscale.wafer.kernels.dsl.views import (
     store_where,
     temporary,
     transpose,
+    transpose_rows,
     word,
 )
 from waferscale.wafer.kernels.messaging.lines import (
     LANE_BITS,
     Lines,
-    core_of,
     count,
     deliver,
     lanes_of,
@@ -157,8 +157,8 @@ def reduce_along_x(
     buffer: Slab,
     target: Slab,
     width: int,
-    combine: Constant,
     each_run: int,
+    combine: Constant,
     panels: int,
 ) -> None:
     """Partial sums stay in flight, where a vector holds elements of one message. Only the roots store theirs.
@@ -191,8 +191,8 @@ def reduce_tree_along_x(
     buffer: Slab,
     target: Slab,
     width: int,
-    combine: Constant,
     each_run: int,
+    combine: Constant,
     tree: Constant,
 ) -> None:
     first, stop = share_of(lines, unit)
@@ -208,31 +208,27 @@ def reduce_tree_along_x(
 
 
 @Kernel
-def merge(unit: Unit, rows: int, size: int, lines: Lines, records: Slab, cores: int, each_run: int) -> None:
-    """Reduce `TopK` records. They stay in flight, where each lane is one token of one line, until they reach a root."""
+def merge(
+    unit: Unit, rows: int, lines: Lines, source: Slab, target: Slab, size: int, each_run: int, panels: int
+) -> None:
+    """Reduce `TopK` records along x. They stay in flight, where each lane is one row's, until they reach a root."""
     first, stop = share_of(lines, unit)
-    total, k = len(range(first, stop, lines.step)) * rows, size // 2
-    flight = temporary(records, cores * size)
-    for start in range(0, total, LANES):
-        used = min(LANES, total - start)
-        for lane in range(used):
-            line, token = first + (start + lane) // rows * lines.step, at(records, (start + lane) % rows * size)
-            for core in range(cores):
-                x, own = core_of(token, lines, line, core)
-                for i in range(size):
-                    put(flight, core * size + i, lane, get(x, i, own))
-        for number in range(lines.messages):
-            sender, _, receiver, _ = message_of(lines.table, number)
-            x, y = at(flight, sender * size), at(flight, receiver * size)
-            for place in range(k):
-                offer(y, k, lane_numbers() < used, load(x, place), load(x, place + k))
-            if size > 2 * k:
-                store(y, 2 * k, log_add_exp(load(y, 2 * k), load(x, 2 * k)))
-        for lane in range(used):
-            line, token = first + (start + lane) // rows * lines.step, at(records, (start + lane) % rows * size)
+    k, room = size // 2, size + (size & 1)
+    flight = temporary(source, panels * LANES * room)
+    for top in range(first, stop, LANES):
+        used = min(LANES, stop - top)
+        for t in range(rows):
+            for panel in range(panels):
+                for i in range(0, size, 2):
+                    x = at(group_of(source, panel, top), t * size + i)
+                    transpose_rows(x, used, at(flight, panel * LANES * room + i), room)
+            for number in range(lines.messages):
+                sender, _, receiver, _ = message_of(lines.table, number)
+                merge_record(at(flight, receiver * room), at(flight, sender * room), k, size)
             for last in range(each_run - 1, lines.messages, each_run):
                 root = message_of(lines.table, last)[2]
-                y, own = core_of(token, lines, line, root)
-                for i in range(size):
-                    put(y, i, own, get(flight, root * size + i, lane))
-    count(lines, first, stop, rows * size * bits_of(records))
+                for lane in range(used):
+                    y = at(group_of(target, root >> LANE_BITS, top + lane), t * size)
+                    for i in range(size):
+                        put(y, i, root & LANES - 1, get(flight, root * room + i, lane))
+    count(lines, first, stop, rows * size * bits_of(source))
