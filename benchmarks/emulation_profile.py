@@ -12,7 +12,7 @@ from waferscale.wafer.executor import Machine
 from waferscale.wafer.kernels.host.interpreter import BOTTOM
 
 _KINDS = {
-    "matmuls with weights": ("linear", "expert_", "absorb", "expand"),
+    "matmuls with weights": ("linear", "experts", "absorb", "expand"),
     "attention's matmuls": ("attend", "block_scores", "block_values"),
     "reductions": ("reduce_", "merge", "sum_round_"),
     "multicasts": ("multicast_", "launch", "receive"),

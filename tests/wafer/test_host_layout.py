@@ -23,7 +23,7 @@ from waferscale.mapper.schedule import prefill_phase
 from waferscale.models.random_weights import RandomWeights
 from waferscale.options.setup import resolve
 from waferscale.runtime.decoder import prefill
-from waferscale.wafer.executor import Machine, assembler, blocks, host_bytes, patterns, reductions
+from waferscale.wafer.executor import Machine, assembler, blocks, communication, host_bytes, patterns, reductions
 from waferscale.wafer.executor.partial_sums import sums_by_block
 from waferscale.wafer.ir import operations as op
 from waferscale.wafer.ir.collectives import ALGORITHMS
@@ -47,6 +47,30 @@ def test_a_kernel_that_is_compiled_for_its_sizes_gives_the_same_bits(monkeypatch
     general = linear(tokens, inputs)
     monkeypatch.setattr(assembler, "_HOT_GROUPS", 1)
     np.testing.assert_array_equal(linear(tokens, inputs), general)
+
+
+def through_experts(tokens):
+    """So many tokens and experts take several lists of hits, and more than one word of bits."""
+    bench, held = Bench(), range(3, 73)
+    chosen = np.array([bench.rng.permutation([0, 3, 4, 40, 66, 67, 72, 79])[:3] for _ in range(tokens)])
+    gates = bench.rng.random(chosen.shape)
+    routing = op.Routing("moe", bench.buffer(tokens, 6, values=np.hstack([gates, chosen])), held, 80, 3)
+    (source, x), (up, u), (down, d) = bench.random(tokens, 5), bench.random(70, 4, 5), bench.random(70, 7, 4)
+    hidden, target = bench.buffer(3 * tokens, 4), bench.buffer(tokens, 7)
+    bench.run(
+        op.ExpertUp(source, Tile(up), None, hidden, "y", routing),
+        op.ExpertDown(hidden, Tile(down), None, target, "x", routing),
+    )
+    weight = (gates[..., None] * (chosen[..., None] == np.array(held))).sum(axis=1)
+    close(bench[target], np.einsum("te,rceoh,rcehi,rcti->rcto", weight, d, u, x, optimize=True), 1e-4)
+    return bench[target]
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_experts_that_are_compiled_for_their_sizes_give_the_same_bits(monkeypatch, tokens):
+    general = through_experts(tokens)
+    monkeypatch.setattr(assembler, "_HOT_GROUPS", 1)
+    np.testing.assert_array_equal(through_experts(tokens), general)
 
 
 def reduced(axis, algorithm, runs, dtype, combine):
@@ -169,7 +193,8 @@ def test_fused_and_interleaved_passes_give_what_they_would_step_by_step(monkeypa
 
 
 @pytest.mark.parametrize(("algorithm", "region"), [("meshgemm", "19x5"), ("meshgemm", "4x9"), ("cannon", "11x11")])
-def test_a_gemm_that_follows_its_blocks_gives_what_its_rounds_would(algorithm, region):
+def test_a_gemm_that_follows_its_blocks_gives_what_its_rounds_would(monkeypatch, algorithm, region):
+    monkeypatch.setattr(communication, "_ROUNDS_TOGETHER", 4)
     options = {"mesh": "20x40", "region": region, "sram": "1MiB", "context": 64, "set": ["num_hidden_layers=2"]}
     mapping = resolve("toy", options, "run").mapping()
     program, last = prefill_program(mapping, 45, 45, algorithm), decode_program(mapping, 1, 46)

@@ -192,12 +192,11 @@ def test_results_do_not_depend_on_the_threads():
 
 def test_threads_that_get_too_little_time_stand_down_for_a_while():
     throttle = ThreadThrottle()
-    throttle.record(8, seconds=1, cpu_seconds=7)
-    assert throttle.size(8) == 8
-    throttle.record(8, seconds=1, cpu_seconds=3)
-    assert (throttle.size(8), throttle.size(2)) == (3, 2)
-    throttle.record(3, seconds=5, cpu_seconds=15)
-    assert throttle.size(8) == 8
+    throttle.record(8, started=0, now=1, cpu_seconds=7)
+    assert throttle.size(8, now=1) == 8
+    throttle.record(8, started=1, now=2, cpu_seconds=3)
+    assert (throttle.size(8, now=2), throttle.size(2, now=2)) == (3, 2)
+    assert throttle.size(8, now=7) == 8, "The rest ends even for a worker that has had nothing to do."
 
 
 def python(script, **variables):

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from waferscale.wafer.executor.sram import HostSram, panels
-from waferscale.wafer.ir.memory import Buffer, Ints, Tile, cdiv
+from waferscale.wafer.executor.words import PassAddress, ViewWords, view_of
+from waferscale.wafer.ir.memory import Buffer, Ints, cdiv
 from waferscale.wafer.ir.program import Group, Region
 from waferscale.wafer.kernels import CACHE_LINE_BYTES, LANES
-from waferscale.wafer.kernels.arithmetic.scaling import Matrix
 from waferscale.wafer.kernels.dsl.compiler import Kernel
 from waferscale.wafer.kernels.dsl.views import ABSENT, DTYPES, Local
 from waferscale.wafer.kernels.host.interpreter import (
@@ -22,12 +22,13 @@ from waferscale.wafer.kernels.host.interpreter import (
     A_UNIT,
     BACK,
     BLOCKS,
-    BUNDLE,
     BUSY,
     HEADER,
+    IN_TURN,
     ITS_ROWS,
     ROUNDS,
     TASK,
+    TOGETHER,
     UNITS,
     WORK,
     interpret,
@@ -50,42 +51,6 @@ class Units(NamedTuple):
     """The rows of a panel that the kernel runs on."""
     only: frozenset[int] | None = None
     """The units that take part, if not all do."""
-
-
-class ViewWords(NamedTuple):
-    """Where a buffer is on the host: its address, and the bytes to the next row's, panel's and thread's."""
-
-    address: int
-    row_bytes: int
-    panel_bytes: int
-    thread_bytes: int
-    storage: int
-
-
-class PassAddress(int):
-    """An address in an array of which each pass needs its own copy."""
-
-    array: NDArray[Any]
-
-    def __new__(cls, array: NDArray[Any], offset: int = 0) -> Self:
-        address = super().__new__(cls, array.ctypes.data + offset)
-        address.array = array
-        return address
-
-
-class BlockAddress(int):
-    """A word that moves by so much from one pass of a bundle to the next, and with each row of its block's top."""
-
-    by_pass: int
-    by_row: int
-
-    def __new__(cls, address: int, by_pass: int, by_row: int) -> Self:
-        word = super().__new__(cls, address)
-        word.by_pass, word.by_row = by_pass, by_row
-        return word
-
-
-BLOCK_TOP = BlockAddress(0, 0, 1)
 
 
 class Blocks(NamedTuple):
@@ -119,14 +84,11 @@ class Instruction(NamedTuple):
 
 
 ALONE = Units(1)
+BUNDLE = 8
+"""So many passes of one token share a matmul."""
 _NO_MOVES = np.zeros(1, np.int64)
 _HOT_GROUPS = 200
 """A call on fewer groups than this is not worth compiling a kernel for its sizes."""
-
-
-def view_of(array: NDArray[Any], dtype: str) -> ViewWords:
-    """View an array whose first axes are panels and rows."""
-    return ViewWords(array.ctypes.data, array.strides[1], array.strides[0], 0, DTYPES.index(dtype))
 
 
 @lru_cache(maxsize=256)
@@ -138,13 +100,6 @@ def cores_at_work(region: Region, roots_of: Group | None) -> int:
     """Count the cores of the groups that run a step."""
     rows = 1 if roots_of and roots_of.axis == "y" else region.rows
     return rows * LANES * (len(_root_panels(roots_of)) if roots_of and roots_of.axis == "x" else panels(region))
-
-
-def matrix_of(tile: Tile) -> Matrix:
-    groups, group = (tile.scales.width, tile.group) if tile.scales else (1, tile.inputs)
-    if not tile.grid and not (groups - 1) * group < tile.inputs <= groups * group:
-        raise ValueError(f"the scales of {tile.values.name} do not match its inputs")
-    return Matrix(tile.outputs, tile.inputs, tile.inputs, 1, groups, group)
 
 
 class Assembler:
@@ -207,15 +162,19 @@ class Assembler:
         work = (len(only) if only else total) * len(rows) * (cost + 8)
         self.emit(kernel, Units(total, stage, rows, only), work, *arguments)
 
-    def links(self, values: int, number: int | None = None) -> ViewWords:
-        """A view of room for so many values in flight. With no `number` two take turns, as one may be arriving."""
+    def links(self, values: int, number: int | None = None, rounds: int = 1) -> ViewWords:
+        """A view of room for so many values in flight, in each of some `rounds` that run together.
+
+        With no `number` two take turns, as one may be arriving.
+        """
         if number is None:
             number = self._links_turn = -2 if self._links_turn == -1 else -1
-        room = values + CACHE_LINE_BYTES // 4
+        room = rounds * values + CACHE_LINE_BYTES // 4
         if number not in self._links or self._links[number].size < room:
             self._links[number] = np.zeros(cdiv(room, CACHE_LINE_BYTES) * CACHE_LINE_BYTES, np.float32)
         links = self._links[number]
-        return ViewWords(PassAddress(links, -links.ctypes.data % CACHE_LINE_BYTES), 0, 0, 0, DTYPES.index("fp32"))
+        address = PassAddress(links, -links.ctypes.data % CACHE_LINE_BYTES, 4 * values if rounds > 1 else 0)
+        return ViewWords(address, 0, 0, 0, DTYPES.index("fp32"))
 
     @contextmanager
     def in_blocks(self, stage: int, blocks: Blocks, views: dict[Buffer, ViewWords]) -> Iterator[None]:
@@ -227,7 +186,7 @@ class Assembler:
         table = blocks.height, blocks.panels, len(blocks.tops) or 1, *blocks.tops
         self.words[start + BLOCKS] = self.keep(np.array(table))
         self.words[start + UNITS] = cdiv(rows, blocks.height) if blocks.panels else self._panels[stage].total
-        self.words[start + BUNDLE] = blocks.bundle
+        self.words[start + IN_TURN] = blocks.bundle
         self.words[start + BUSY] = 0 if self._keeps_order else self.words[start + UNITS]
         self.blocks, self._in_block = None, {}
         self.barrier()
@@ -289,7 +248,7 @@ class Assembler:
             else A_PANEL
         )
         own = HEADER + len(words), kernel.address(words, hot), *where, self.hits, rows, scope, _NO_MOVES.ctypes.data, 0
-        header = *own, 0, units.total, 0, 0, 0, 0, 1, 0
+        header = *own, 0, units.total, 0, 0, 0, 0, 1, 0, 1
         self.words += (*header, *words)
 
     def live_range(self, buffer: Buffer) -> LiveRange:
@@ -307,8 +266,12 @@ class Assembler:
         self._kind = None
         return len(self.words)
 
-    def repeat(self, start: int, rounds: int) -> None:
-        """Make a loop of the instructions from the barrier at word `start` on."""
+    def repeat(self, start: int, rounds: int, together: int = 1) -> None:
+        """Make a loop of the instructions from the barrier at word `start` on.
+
+        Its last task runs some rounds `together`, for all of which its other tasks run once.
+        """
+        self.words[self._task + TOGETHER] = together
         self.words[self._task + ROUNDS], self.words[self._task + BACK] = rounds, self._task - start
         for live in self._live.values():
             live.carried |= live.first_task >= start

@@ -6,11 +6,12 @@ along the rows has a block of all the panels as its unit.
 
 from collections.abc import Callable, Mapping
 
-from waferscale.wafer.executor.assembler import Assembler, BlockAddress, Blocks, ViewWords, cores_at_work
+from waferscale.wafer.executor.assembler import BUNDLE, Assembler, Blocks, cores_at_work
 from waferscale.wafer.executor.communication import Communication
 from waferscale.wafer.executor.fusion import Fused
 from waferscale.wafer.executor.sram import panels
 from waferscale.wafer.executor.tables import rows_together
+from waferscale.wafer.executor.words import Moving, ViewWords
 from waferscale.wafer.ir.memory import Buffer, cdiv
 from waferscale.wafer.ir.operations import ExpertDown, ExpertUp, Linear
 from waferscale.wafer.ir.program import Region, Step
@@ -26,7 +27,8 @@ _WHOLE_BYTES = 700_000
 _WEIGHTS_BYTES = 500_000
 """A block's weights stay in that cache while all the passes use them."""
 _LEAST_UNITS = 8
-_BUNDLES = {Linear: 8, ExpertUp: 32, ExpertDown: 32}
+_BUNDLES = {Linear: BUNDLE, ExpertUp: 4 * BUNDLE, ExpertDown: 4 * BUNDLE}
+"""So many passes of one token share a matmul. Only some of them choose any one expert."""
 
 
 def encode_fused(
@@ -109,9 +111,7 @@ def views_of(
     for buffer, address in addresses.items():
         start, apart = (in_turns, panel_bytes) if buffer is waiting else ((address - first) * cores, 0)
         row_bytes, storage = LANES * buffer.bytes, DTYPES.index(buffer.dtype)
-        views[buffer] = ViewWords(
-            BlockAddress(area + start, pass_bytes, -row_bytes), row_bytes, apart, thread_bytes, storage
-        )
+        views[buffer] = ViewWords(Moving(area + start, pass_bytes, -row_bytes), row_bytes, apart, thread_bytes, storage)
     return views
 
 

@@ -1,11 +1,12 @@
 """Encodes the messages that copy values within a stage: multicasts, and sends from one core to another."""
 
 from waferscale.wafer.executor import patterns
-from waferscale.wafer.executor.assembler import BLOCK_TOP, Assembler, ViewWords
+from waferscale.wafer.executor.assembler import Assembler
 from waferscale.wafer.executor.patterns import MessageTable, Way
 from waferscale.wafer.executor.reductions import Reductions
 from waferscale.wafer.executor.sram import panels
 from waferscale.wafer.executor.tables import Tables, work_of
+from waferscale.wafer.executor.words import BLOCK_TOP, ROUNDS_AHEAD, ViewWords
 from waferscale.wafer.ir.memory import Buffer, cdiv
 from waferscale.wafer.ir.program import Group
 from waferscale.wafer.ir.steps import KVScatter, Multicast
@@ -13,6 +14,9 @@ from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.arithmetic import elementwise
 from waferscale.wafer.kernels.arithmetic.attention import Tokens
 from waferscale.wafer.kernels.messaging import messages, multicasts, rings
+
+_ROUNDS_TOGETHER, _VALUES_IN_FLIGHT = 32, 2**21
+"""The rounds of a distributed GEMM that share a read of the weights, and the most that their blocks may hold."""
 
 
 class Communication:
@@ -67,13 +71,20 @@ class Communication:
         buffer = step.buffer
         self._receive(patterns.from_root(step.group), links, buffer.width, buffer, buffer.tokens, step.width, None)
 
-    def launch_block(self, way: Way, source: Buffer) -> ViewWords:
-        """Put the block of the loop's turn on the links, from where each line's alignment left it."""
-        (units, lines), size = self._place(way.alignment, source, source, way.lines), way.sharding.block * source.width
-        count = cdiv(lines.stop, LANES) * LANES * lines.messages // way.sharding.blocks
-        links = self._code.links(max(count, panels(self._regions[source.stage]) * LANES) * size, 0)
-        self._code.emit(rings.launch_block, units, count * size, size, lines, way.sharding.blocks, source, links)
-        return links._replace(panel_bytes=4 * LANES * size * lines.along_y)
+    def launch_blocks(self, way: Way, source: Buffer) -> tuple[ViewWords, int]:
+        """Put the blocks of the loop's next rounds on the links, from where each line's alignment left them.
+
+        Gives the links and the count of those rounds.
+        """
+        (units, lines), blocks = self._place(way.alignment, source, source, way.lines), way.sharding.blocks
+        size = way.sharding.block * source.width
+        values = (
+            max(cdiv(lines.stop, LANES) * lines.messages // blocks, panels(self._regions[source.stage])) * LANES * size
+        )
+        rounds = max(min(_VALUES_IN_FLIGHT // values, _ROUNDS_TOGETHER), 1)
+        links = self._code.links(values, 0, rounds)
+        self._code.emit(rings.launch_blocks, units, rounds * values, size, lines, blocks, rounds, source, links, values)
+        return links._replace(panel_bytes=4 * LANES * size * lines.along_y), rounds
 
     def receive_block(self, way: Way, links: ViewWords, target: Buffer) -> None:
         """The block passes every core of its ring, each of which sends it on."""
@@ -89,7 +100,9 @@ class Communication:
         )
         assert code.blocks
         lines = lines._replace(tally=shifts.tally, share=LANES if lines.along_y else code.blocks.height)
-        ring = rings.Ring(code.keep(patterns.ring_order(algorithm, sharding)), sharding.cores, sharding.blocks)
+        ring = rings.Ring(
+            code.keep(patterns.ring_order(algorithm, sharding)), sharding.cores, sharding.blocks, ROUNDS_AHEAD
+        )
         kernel = rings.sum_round_columns if lines.along_y else rings.sum_round_rows
         code.emit(kernel, units, work_of(shifts, partial.elements) // 4, partial.elements, lines, ring, partial, target)
 

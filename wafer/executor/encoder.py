@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from waferscale.wafer.executor import patterns
-from waferscale.wafer.executor.assembler import ALONE, Assembler, PassAddress, cores_at_work, view_of
+from waferscale.wafer.executor.assembler import ALONE, Assembler, cores_at_work
 from waferscale.wafer.executor.blocks import encode_fused
 from waferscale.wafer.executor.calls import Binder, choice_of
 from waferscale.wafer.executor.communication import Communication
@@ -18,6 +18,7 @@ from waferscale.wafer.executor.streaming import Streaming
 from waferscale.wafer.executor.tables import Tables
 from waferscale.wafer.executor.tensors import Tensors
 from waferscale.wafer.executor.transfers import Transfers
+from waferscale.wafer.executor.words import PassAddress, view_of
 from waferscale.wafer.ir.memory import Buffer, Ints, Tile
 from waferscale.wafer.ir.operations import KVUpdate, Normalise, Routing, Scores
 from waferscale.wafer.ir.operations.folds import Pool

@@ -83,12 +83,12 @@ def _follow_blocks(
     if views is None or target.dtype != "fp32":
         return False
     start = code.barrier()
-    links = messages.launch_block(arriving, homes[0])
+    links, together = messages.launch_blocks(arriving, homes[0])
     with code.in_blocks(step.stage, blocks, views):
         messages.receive_block(arriving, links, source)
         operation = replace(step.operation, source=source, target=target)
         kernel, cost, arguments = binder.call(operation, region.rows, rows=source.tokens)
         code.on_cores(step.stage, kernel, cost, *arguments)
         messages.sum_round(leaving, step.algorithm, target, homes[1])
-    code.repeat(start, arriving.sharding.blocks)
+    code.repeat(start, arriving.sharding.blocks, together)
     return True

@@ -14,35 +14,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from waferscale.wafer.executor.assembler import BlockAddress, Instruction, LiveRange, PassAddress, ViewWords, view_of
+from waferscale.wafer.executor.assembler import BUNDLE, Instruction, LiveRange
 from waferscale.wafer.executor.encoder import Encoded
 from waferscale.wafer.executor.sram import HostSram
+from waferscale.wafer.executor.words import Moving, PassAddress, ViewWords, view_of
 from waferscale.wafer.ir.memory import BITS, Ints, cdiv
 from waferscale.wafer.ir.steps.dram import WriteBack
 from waferscale.wafer.kernels import CACHE_LINE_BYTES
 from waferscale.wafer.kernels.arithmetic.experts import Passes, experts
 from waferscale.wafer.kernels.arithmetic.matmul import Blocks, linear
 from waferscale.wafer.kernels.dsl.views import DTYPES
-from waferscale.wafer.kernels.host import interpreter
 from waferscale.wafer.kernels.host.interpreter import (
     BLOCKS,
     FUNCTION,
     HEADER,
     HITS,
+    IN_TURN,
     LENGTH,
     MERGED,
     MOST_THREADS,
     MOVES,
 )
 
-BUNDLE = 8
-"""So many passes of one token share a matmul."""
 _MOST_TOKENS = 64
 """More tokens would gain nothing from sharing a read of the weights."""
 _MOST_CARRIED_BYTES = 120_000_000
 """The passes may take so much memory for their own copies of buffers."""
 _MOST_ADDRESS_BYTES = 2**29
-_BY_PASS, _IN_BUNDLE, _BY_ROW = range(3)
+_BY_PASS, _IN_BUNDLE, _BY_ROW, _BY_ROUND = range(4)
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Interleaver:
         places = {live: code.sram.in_panel(live.buffer) for live in code.live_ranges if not live.carried}
         self._short_lived = {live: place for live, place in places.items() if place.stop <= room}
         self._carried = [live for live in code.live_ranges if live not in self._short_lived]
-        self._moving = {at: word for at, word in enumerate(code.words) if type(word) is not int}
+        self._moving = {at: word for at, word in enumerate(code.words) if isinstance(word, Moving)}
         used = [word.array for word in self._moving.values() if isinstance(word, PassAddress)]
         self._arrays = {id(each): each for each in (encoded.facts, *(tally for _, tally in encoded.tallies), *used)}
 
@@ -92,7 +91,7 @@ class Interleaver:
         """Give the code of up to `count` passes."""
         code, sram = self._encoded.code, self._encoded.code.sram
         words = np.array(code.words, np.int64)
-        steps = np.zeros((len(words), 3), np.int64)
+        steps = np.zeros((len(words), 4), np.int64)
 
         def move(live: LiveRange, view: ViewWords, kind: int, step: int) -> None:
             for start in live.views:
@@ -113,9 +112,8 @@ class Interleaver:
             copies = {key: _stacked(array, count) for key, array in self._arrays.items()}
             shifts = {key: copies[key].ctypes.data - array.ctypes.data for key, array in self._arrays.items()}
         for at, word in self._moving.items():
-            if isinstance(word, BlockAddress):
-                steps[at, _IN_BUNDLE], steps[at, _BY_ROW] = word.by_pass, word.by_row
-            elif isinstance(word, PassAddress) and copies:
+            steps[at, _IN_BUNDLE:] = word.steps
+            if isinstance(word, PassAddress) and copies:
                 words[at], steps[at, _BY_PASS] = word + shifts[id(word.array)], word.array.nbytes
         for each in code.instructions if code.bundle > 1 and count > 1 else ():
             _merge_passes(each, words, steps)
@@ -148,7 +146,7 @@ def _merge_passes(instruction: Instruction, words: Ints, steps: Ints) -> None:
     words[start + HITS] = steps[start + HITS] = 0
     words[start + FUNCTION] = kernel.address(own.tolist(), instruction.hot)
     if not words[instruction.task + BLOCKS]:
-        words[instruction.task + interpreter.BUNDLE] = BUNDLE
+        words[instruction.task + IN_TURN] = BUNDLE
 
 
 def _list_moves(instructions: list[Instruction], words: Ints, steps: Ints) -> Ints:
@@ -156,6 +154,6 @@ def _list_moves(instructions: list[Instruction], words: Ints, steps: Ints) -> In
     starts, moving = np.array([each.start for each in instructions], np.int64), np.flatnonzero(steps.any(axis=1))
     firsts, owner = moving.searchsorted(starts), starts.searchsorted(moving, side="right") - 1
     moves = np.column_stack([moving - starts[owner], steps[moving]])
-    table = np.insert(moves.ravel(), 4 * firsts, np.diff(firsts, append=len(moving)))
-    words[starts + MOVES] = table.ctypes.data + 8 * (4 * firsts + np.arange(len(starts)))
+    table = np.insert(moves.ravel(), moves.shape[1] * firsts, np.diff(firsts, append=len(moving)))
+    words[starts + MOVES] = table.ctypes.data + 8 * (moves.shape[1] * firsts + np.arange(len(starts)))
     return table

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from waferscale.common.errors import InputError
-from waferscale.wafer.executor.assembler import Assembler, ViewWords, matrix_of
+from waferscale.wafer.executor.assembler import Assembler
 from waferscale.wafer.executor.sram import HostSram
+from waferscale.wafer.executor.words import ViewWords, matrix_of
 from waferscale.wafer.ir.memory import Even, Ints, Load, Replicated, Sharding, Tile
 from waferscale.wafer.ir.program import Program, Region
 from waferscale.wafer.ir.scales import Groups

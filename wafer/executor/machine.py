@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from waferscale.wafer.executor import loader
-from waferscale.wafer.executor.assembler import Assembler, Units, view_of
-from waferscale.wafer.executor.interleaving import BUNDLE
+from waferscale.wafer.executor.assembler import BUNDLE, Assembler, Units
 from waferscale.wafer.executor.passes import Floats, InFlight, Outcome, PassInput, PassRunner, bundle_of
 from waferscale.wafer.executor.sram import HostSram, panels
+from waferscale.wafer.executor.words import view_of
 from waferscale.wafer.ir.memory import Buffer
 from waferscale.wafer.ir.program import Program
 from waferscale.wafer.kernels import LANES

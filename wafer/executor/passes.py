@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from waferscale.wafer.executor.assembler import Assembler
+from waferscale.wafer.executor.assembler import BUNDLE, Assembler
 from waferscale.wafer.executor.counters import Account, Moved
 from waferscale.wafer.executor.encoder import Encoded
-from waferscale.wafer.executor.interleaving import BUNDLE, Interleaver, PassCode, in_place
+from waferscale.wafer.executor.interleaving import Interleaver, PassCode, in_place
 from waferscale.wafer.executor.sram import HostSram
 from waferscale.wafer.hardware.spec import Hardware
 from waferscale.wafer.ir.collectives import root

@@ -4,11 +4,12 @@ from collections import Counter
 from functools import lru_cache
 
 from waferscale.wafer.executor import patterns
-from waferscale.wafer.executor.assembler import BLOCK_TOP, Assembler, Units, ViewWords
+from waferscale.wafer.executor.assembler import Assembler, Units
 from waferscale.wafer.executor.partial_sums import sums_by_block
 from waferscale.wafer.executor.patterns import MessageTable
 from waferscale.wafer.executor.sram import panels
 from waferscale.wafer.executor.tables import Tables, work_of
+from waferscale.wafer.executor.words import BLOCK_TOP, ViewWords
 from waferscale.wafer.ir.memory import Buffer, cdiv
 from waferscale.wafer.ir.steps import Reduce
 from waferscale.wafer.kernels import LANES

@@ -5,9 +5,10 @@ from math import prod
 
 import numpy as np
 
-from waferscale.wafer.executor.assembler import Assembler, PassAddress
+from waferscale.wafer.executor.assembler import Assembler
 from waferscale.wafer.executor.calls import choice_of
 from waferscale.wafer.executor.counters import Account, ThroughDram
+from waferscale.wafer.executor.words import PassAddress
 from waferscale.wafer.ir.memory import Buffer, Ints, Tile, cdiv
 from waferscale.wafer.ir.operations import Linear, Values
 from waferscale.wafer.ir.program import Step

@@ -5,9 +5,10 @@ from math import gcd
 
 import numpy as np
 
-from waferscale.wafer.executor.assembler import Assembler, PassAddress, Units
+from waferscale.wafer.executor.assembler import Assembler, Units
 from waferscale.wafer.executor.counters import Account, OnLines
 from waferscale.wafer.executor.patterns import MessageTable
+from waferscale.wafer.executor.words import PassAddress
 from waferscale.wafer.ir.memory import Buffer, Ints, cdiv
 from waferscale.wafer.kernels import LANES
 from waferscale.wafer.kernels.messaging.lines import Lines

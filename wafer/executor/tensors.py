@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from waferscale.wafer.executor.assembler import Assembler, PassAddress, Units, matrix_of, view_of
+from waferscale.wafer.executor.assembler import Assembler, Units
 from waferscale.wafer.executor.counters import Account, Spanning, Unicasts
 from waferscale.wafer.executor.sram import panels
+from waferscale.wafer.executor.words import PassAddress, matrix_of, view_of
 from waferscale.wafer.ir.memory import Axis, Buffer, Ints, Tile, cdiv, share
 from waferscale.wafer.ir.operations.folds import FOLDS, Pool
 from waferscale.wafer.ir.program import Step, wavelets

@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from waferscale.wafer.executor.assembler import Assembler, PassAddress, ViewWords, cores_at_work
+from waferscale.wafer.executor.assembler import Assembler, cores_at_work
 from waferscale.wafer.executor.counters import Account, BetweenStages
 from waferscale.wafer.executor.sram import panels
+from waferscale.wafer.executor.words import PassAddress, ViewWords
 from waferscale.wafer.ir.memory import Buffer, Ints
 from waferscale.wafer.ir.steps import Transfer
 from waferscale.wafer.ir.steps.transfer import End, Messages

@@ -4,7 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from waferscale.wafer.executor.assembler import Argument, Assembler, matrix_of
+from waferscale.wafer.executor.assembler import Argument, Assembler
+from waferscale.wafer.executor.words import matrix_of
 from waferscale.wafer.ir.memory import Ints, ScaleGrid, Sharding, Tile
 from waferscale.wafer.ir.scales import Groups
 from waferscale.wafer.kernels import LANES

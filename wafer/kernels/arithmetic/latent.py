@@ -8,7 +8,7 @@ from waferscale.wafer.kernels.arithmetic.elementwise import fill_zeros
 from waferscale.wafer.kernels.arithmetic.runs import run_of
 from waferscale.wafer.kernels.arithmetic.scaling import Matrix, Weights, weight_at
 from waferscale.wafer.kernels.arithmetic.tiles import multiply, multiply_tile, multiply_transposed
-from waferscale.wafer.kernels.dsl.compiler import Core, Kernel, helper
+from waferscale.wafer.kernels.dsl.compiler import Core, Kernel, Small, helper
 from waferscale.wafer.kernels.dsl.maths import exp
 from waferscale.wafer.kernels.dsl.simd import at_least, equal, fma, select, splat
 from waferscale.wafer.kernels.dsl.views import Local, View, at, load, present, store, word
@@ -18,7 +18,7 @@ class Stripes(NamedTuple):
     """A `SharedCache`. It holds the sequences from `first` up to `stop`, or with `first` -1 the pass's tokens."""
 
     slots: int
-    features: int
+    features: Small
     cores: int
     runs: int
     first: int

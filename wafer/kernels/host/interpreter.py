@@ -25,16 +25,17 @@ from waferscale.wafer.kernels.dsl.vectors import I64, builder, call, has_feature
 from waferscale.wafer.kernels.dsl.views import set_word, word
 from waferscale.wafer.kernels.host.throttle import ThreadThrottle
 
-HEADER = 18
+HEADER = 19
 LENGTH, FUNCTION, TOP, BOTTOM, ONLY, HITS, ROWS, SCOPE, MOVES, MERGED = range(10)
-TASK, UNITS, WORK, ROUNDS, BACK, BLOCKS, BUNDLE, BUSY = range(10, HEADER)
+TASK, UNITS, WORK, ROUNDS, BACK, BLOCKS, IN_TURN, BUSY, TOGETHER = range(10, HEADER)
 """
 - TOP, BOTTOM: the kernel runs on the rows of a panel from the one up to the other.
 - ONLY: if not zero, the address of a word for each unit. A unit whose word is zero skips the instruction.
 - HITS: if not zero, the address of a count of hits. With none, the instruction is skipped.
 - ROWS: if not zero, the word of the instruction that is set to that count.
 - SCOPE: what a call covers, in a task of blocks.
-- MOVES: the address of a count, and so many (word, step for a pass, for a pass in its bundle, for a block's top row).
+- MOVES: the address of a count, and so many (word, its step for a pass, for a pass in its bundle, for a block's top
+  row, for a round).
 - MERGED: if not zero, the word that is set to the passes of a bundle, which one call takes.
 
 The rest is read only from the first instruction of a task.
@@ -43,7 +44,8 @@ The rest is read only from the first instruction of a task.
 - ROUNDS, BACK: it ends a loop, which goes back this many words until it has run this many rounds.
 - BLOCKS: if not zero, the address of (a block's height, its panels, a count, so many top rows). With no panels, a
   unit is a panel, which takes those blocks in turn. Otherwise it is one block of all the panels.
-- BUNDLE: so many passes go through each instruction in turn.
+- TOGETHER: a unit takes so many rounds of the loop at once, which is only for a task that ends it.
+- IN_TURN: the passes of a *bundle*, which go through each instruction in turn.
 - BUSY: the units that have work, or zero if the passes must keep their order. Threads share the passes of a few.
 """
 A_UNIT, A_PANEL, ITS_ROWS = range(3)
@@ -118,8 +120,11 @@ def _copy(source: int, target: int, words: int) -> None:
 
 
 @helper
-def _execute(here: int, own: int, thread: int, unit: int, block: tuple[int, int], first: int, stop: int) -> None:
-    """Run an instruction for a bundle of passes. `own` is the thread's copy, whose addresses move from pass to pass."""
+def _execute(here: int, own: int, thread: int, unit: int, block: tuple[int, int, int], first: int, stop: int) -> None:
+    """Run an instruction for a bundle of passes. `own` is the thread's copy, whose addresses move from pass to pass.
+
+    `block` is its top row, the row below it, and its round among those that run together.
+    """
     top, bottom, moves = word(here, TOP), word(here, BOTTOM), word(here, MOVES)
     if word(here, SCOPE) == ITS_ROWS:
         top, bottom = max(top, block[0]), min(bottom, block[1])
@@ -128,8 +133,9 @@ def _execute(here: int, own: int, thread: int, unit: int, block: tuple[int, int]
     if word(here, MERGED):
         set_word(own, word(here, MERGED), stop - first)
     for number in range(first, first + 1 if word(here, MERGED) else stop):
-        for move in range(moves + 8, moves + 8 + 32 * word(moves, 0), 32):
-            step = number * word(move, 1) + (number - first) * word(move, 2) + block[0] * word(move, 3)
+        for move in range(moves + 8, moves + 8 + 40 * word(moves, 0), 40):
+            step = number * word(move, 1) + (number - first) * word(move, 2)
+            step += block[0] * word(move, 3) + block[2] * word(move, 4)
             set_word(own, word(move, 0), word(here, word(move, 0)) + step)
         hits = word(word(own, HITS), 0) if word(own, HITS) else 1
         if word(own, ROWS):
@@ -139,14 +145,14 @@ def _execute(here: int, own: int, thread: int, unit: int, block: tuple[int, int]
 
 
 @helper
-def _run(task: int, own: int, thread: int, unit: int, start: int, stop: int) -> None:
+def _run(task: int, own: int, thread: int, unit: int, round_: int, start: int, stop: int) -> None:
     """Take a unit through a task, for the passes from `start` up to `stop`."""
-    blocks, bundle, end = word(task, BLOCKS), word(task, BUNDLE), task + 8 * word(task, TASK)
+    blocks, bundle, end = word(task, BLOCKS), word(task, IN_TURN), task + 8 * word(task, TASK)
     height, panels, count = (word(blocks, 0), word(blocks, 1), word(blocks, 2)) if blocks else (0, 0, 1)
     for number in range(count):
         top = unit * height if panels or not blocks else word(blocks, 3 + number)
         for first in range(start, stop, bundle):
-            block, last = (top, top + height), min(first + bundle, stop)
+            block, last = (top, top + height, round_), min(first + bundle, stop)
             for panel in range(panels + 1):
                 here, target = task, panel if panel < panels else unit
                 while here < end:
@@ -168,8 +174,8 @@ def _work(
     while task < stop and spent < _WORK_BETWEEN_SIGNALS:
         units, busy, finished = word(task, UNITS), word(task, BUSY), 0
         shares = min(threads, passes) if busy < 2 * threads and busy % threads else 1
-        jobs = units * shares
-        number, due, spent = number + 1, due + jobs, spent + passes * word(task, WORK)
+        jobs, rounds = units * shares, max(min(word(task, TOGETHER), word(task, ROUNDS) - round_), 1)
+        number, due, spent = number + 1, due + jobs, spent + passes * rounds * word(task, WORK)
         parts = min(threads, jobs)
         for step in range(parts):
             part = (thread + step) % parts
@@ -182,14 +188,15 @@ def _work(
                     _update(turn, 0, round_)
                     _copy(task, own, word(task, TASK))
                 share, unit = divmod(first + taken, units)
-                _run(task, own, thread, unit, passes * share // shares, passes * (share + 1) // shares)
+                for ahead in range(rounds):
+                    _run(task, own, thread, unit, ahead, passes * share // shares, passes * (share + 1) // shares)
                 finished += 1
         if finished:
             _atomic_add(board, finished)
         while _atomic_load(board) < due:
             _pause()
         if word(task, ROUNDS):
-            round_ = (round_ + 1) % word(task, ROUNDS)
+            round_ = (round_ + rounds) % word(task, ROUNDS)
         task += -8 * word(task, BACK) if word(task, ROUNDS) and round_ else 8 * word(task, TASK)
     return task, round_
 
@@ -221,12 +228,12 @@ def interpret(code: Ints, start: int, stop: int, turn: Ints, work: int, longest:
     interpreter, address, room = _interpreter(), code.ctypes.data, 8 * longest + _APART
     state, end = np.array([0, address + 8 * start], np.int64), address + 8 * stop
     while state[1] < end:  # back in Python now and then, so that Ctrl-C is heard
-        threads = _THROTTLE.size(get_num_threads()) if passes * work >= _WORK_FOR_THREADS else 1
         with _ONE_CALLER:
+            started, cpu = time.perf_counter(), time.process_time()
+            threads = _THROTTLE.size(get_num_threads(), started) if passes * work >= _WORK_FOR_THREADS else 1
             board = np.zeros((1 + threads) * _APART + threads * room, np.uint8)
-            wall, cpu = time.perf_counter(), time.process_time()
             interpreter(threads, board.ctypes.data, room, end, turn.ctypes.data, passes, state)
-            _THROTTLE.record(threads, time.perf_counter() - wall, time.process_time() - cpu)
+            _THROTTLE.record(threads, started, time.perf_counter(), time.process_time() - cpu)
 
 
 def use_threads(count: int) -> None:
