@@ -30,7 +30,7 @@ def best_schedule(design: Design) -> BestSchedule | None:
     deployment, estimate = design.deployment, design.estimate
     if not (deployment.problem and deployment.problem.service) or (estimate.mapping and estimate.mapping.streams):
         return None
-    change = {"schedule": "best", "activation_dtype": deployment.problem.activation_dtype}
+    change = {"schedule": "best"}
     try:
         speed = (
             _changed(deployment, {**deployment.options, **change})

@@ -19,6 +19,7 @@ from waferscale.options.networks import is_network
 from waferscale.options.setup import ModelArgument, read_context, read_kv_dtype, read_model, resolve
 from waferscale.options.table import Options, arguments, file_name, options_of
 from waferscale.options.table import pricing as pricing_options
+from waferscale.options.table.mapper import SCHEDULES
 from waferscale.planner.deployment import GPU, WAFER, Deployment, Speculation
 from waferscale.planner.draft_head import with_draft_head
 from waferscale.planner.gpu import ENGINES, Gpu, Parallelism, gpu_names, is_gpu, load_gpu, override_gpu
@@ -172,7 +173,9 @@ def _platform(
         key: value for key, value in map_options(options).items() if key not in (*LENGTHS, "context", "objective")
     }
     wafer = WAFER_FORMAT.override(load_hardware(options["hw"]), options.value("hw_set") or {})
-    setup = resolve(argument, {"schedule": wafer.schedule} | shared)
+    schedule = options.choice("schedule", SCHEDULES) or wafer.schedule
+    activations = SCHEDULES[schedule].get("activation_dtype", options.value("activation_dtype"))
+    setup = resolve(argument, {"schedule": schedule, "activation_dtype": activations} | shared)
     spec, objective = _as_served(setup.problem.spec, options), options.choice("objective", OBJECTIVES)
     problem = replace(setup.problem, spec=spec, objective=objective)
     return OnWafers(problem), spec, problem, setup.warnings

@@ -78,7 +78,8 @@ def describe(replicas: Replicas, users: int, target: Target | None, capacity: Ca
     # `map` knows nothing of a draft head, so it would not give this mapping.
     if deployment.problem and not deployment.options.get("draft_head"):
         mapped = {**map_options(deployment.options), **copy, "objective": estimate.objective}
-        mapped |= {"schedule": "service"} if deployment.problem.service else {}
+        problem = deployment.problem
+        mapped |= {"schedule": "service"} if problem.service else {"activation_dtype": problem.activation_dtype}
         map_command = ("waferscale", "map", file_name(deployment.argument), *arguments(mapped))
     return Plan(
         **vars(target.candidates[0] if target else point(replicas, users)),

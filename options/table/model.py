@@ -17,6 +17,14 @@ def _dtype(names: tuple[str, ...], name: str, flag: str) -> str:
 
 
 _model = partial(Option, commands=("inspect", *MAPPING, *PLANNING), saved=True)
+_activation_dtype = partial(
+    _model,
+    "activation_dtype",
+    "TYPE",
+    "Type of activations and partial sums: fp32, fp16 or bf16.",
+    partial(_dtype, ("fp32", "fp16", "bf16")),
+    only_for="wafer",
+)
 
 ROWS = (
     _model("set", "KEY=VALUE", "Change a field of the config; repeatable.", multiple=True),
@@ -41,13 +49,6 @@ ROWS = (
         "Type of the KV cache: fp32, fp16, bf16 or fp8. Default: as declared, else 16 bits (fp32 with fp32 weights).",
         partial(_dtype, ("fp32", "fp16", "bf16", "fp8")),
     ),
-    _model(
-        "activation_dtype",
-        "TYPE",
-        "Type of activations and partial sums: fp32, fp16 or bf16.",
-        partial(_dtype, ("fp32", "fp16", "bf16")),
-        "fp32",
-        commands=(*MAPPING, *PLANNING),
-        only_for="wafer",
-    ),
+    _activation_dtype(default="fp32", commands=MAPPING),
+    _activation_dtype(default="bf16", commands=PLANNING),
 )
