@@ -17,8 +17,8 @@ from waferscale.planner import published
 from waferscale.results.plans import Plan
 
 _OUTPUT_LEN = 128
-_FULL = 0.75
-"""Peak decode is taken with this part of the most users that fit, which leaves SRAM for the buffers of a microbatch."""
+_FILLS = (0.5, 0.625, 0.75)
+"""Peak decode is the best with these parts of the most users that fit. More leave little SRAM for a microbatch."""
 _BFP4, _BFP8 = (WeightFormat(f"bfp{bits}", bits, scale_bits=8, group=16) for bits in (4, 8))
 """In Tenstorrent's block floating point, 16 weights share an exponent."""
 
@@ -49,9 +49,9 @@ def prompt_ms(run: published.PromptRun, hw: PathLike = "wse3", **options: Any) -
 def peak_decode_over_one_user(run: published.MeshRtRun, hw: PathLike = "wse3") -> float:
     mapped, context = partial(map_model, run.model, hw=hw, wafers=run.wafers), published.MESHRT_CONTEXT
     alone = mapped(context=context)
-    users = max(int(_FULL * largest_batch(alone._mapping.problem)), 1)
-    crowd = mapped(batch=users, prompt_len=1, output_len=context - 1)
-    return crowd.timing.total_tokens_per_s / alone.timing.tokens_per_s
+    most = largest_batch(alone._mapping.problem)
+    crowds = (mapped(batch=max(int(fill * most), 1), prompt_len=1, output_len=context - 1) for fill in _FILLS)
+    return max(crowd.timing.total_tokens_per_s for crowd in crowds) / alone.timing.tokens_per_s
 
 
 def tenstorrent_tokens_per_s(run: published.TenstorrentRun) -> float:

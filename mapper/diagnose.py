@@ -113,7 +113,10 @@ def out_of_room(candidates: CandidateStages, layout: Layout, wafers: int) -> NoF
 def _over_budget(candidates: CandidateStages, cluster: int, placed: tuple[PlacedStage, ...]) -> NoFit:
     """A cluster that no rectangle can hold, shown on the one that comes closest."""
     problem, shapes, passes = candidates.problem, candidates.shapes, candidates.passes
-    shards, run = candidates.runs.merged(cluster, cluster + 1), candidates.runs.all[candidates.runs.kinds[cluster][0]]
+    shards, run = (
+        candidates.runs.merged(cluster, cluster + 1),
+        candidates.runs.all[candidates.runs.stages.kinds[cluster][0]],
+    )
     buffers = [each.buffer_bytes(shards, run.activations) for each in passes]
     needed = problem.hardware.code_reserve_bytes + sum(map(passes[0].resident_bytes, shards)) + np.max(buffers, axis=0)
     width, height = run.region or (problem.hardware.width, problem.hardware.height)

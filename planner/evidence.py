@@ -18,8 +18,8 @@ from waferscale.wafer.hardware.spec import Hardware
 LAYERS = Evidence("WaferLLM's layers on a WSE-2", Spread(0.98, 1.02), Spread(0.98, 1.04), WAFERLLM_CONTEXT)
 SERVICE = Evidence(
     "the vendor's service and MeshRT on WSE-3",
-    prompt=Spread(0.69, 1.55),
-    decode=Spread(0.90, 1.33),
+    prompt=Spread(0.68, 1.53),
+    decode=Spread(0.89, 1.36),
     longest=max(run.prompt_len for run in PROMPT_RUNS),
 )
 TENSTORRENT = Evidence("Llama on Tenstorrent's chips", Spread(1.4, 2.4), Spread(1.4, 2.4), 65_537)

@@ -59,15 +59,15 @@ class CandidateStages:
         self._fits: list[tuple[list[int], Grid]] = []
         self._grids: dict[int, tuple[Grid, Grid]] = {}
         self._shapes: dict[object, tuple[int, bool]] = {}
-        possible = np.ones(len(runs.all), bool)
-        waiting = sorted(range(len(runs.all)), key=lambda kind: runs.all[kind].stop - runs.all[kind].start)
+        possible = runs.is_stage.copy()
+        waiting = sorted(np.flatnonzero(possible).tolist(), key=lambda kind: runs.all[kind].stop - runs.all[kind].start)
         while waiting:
             kinds, waiting = waiting[:_AT_ONCE], waiting[_AT_ONCE:]
             possible[kinds] = self._add(kinds)
             for kind in waiting:
                 possible[kind] = (shorter := runs.all[kind].shorter) is None or possible[shorter]
             waiting = [kind for kind in waiting if possible[kind]]
-        self.cuts = runs.only(possible)
+        self.cuts = runs.stages.only(possible)
 
     @cached_property
     def profiles(self) -> tuple[Floats, Floats]:

@@ -109,12 +109,16 @@ class Relaxation:
         assert lengths
         self.problem = problem
         self._runs, self._lengths, self._shapes = runs, lengths, Shapes(problem, coarse=True)
-        self._kinds = [kind for kind, run in enumerate(runs.all) if _tried(run.stop - run.start) or run.shorter is None]
+        self._kinds = [
+            kind
+            for kind, run in enumerate(runs.all)
+            if runs.is_stage[kind] and (_tried(run.stop - run.start) or run.shorter is None)
+        ]
         numbers = np.full(len(runs.all), -1)
         numbers[self._kinds] = range(len(self._kinds))
         self._edges = [
             (ends[numbers[kinds] >= 0], numbers[kinds][numbers[kinds] >= 0])
-            for ends, kinds in zip(runs.ends, runs.kinds, strict=True)
+            for ends, kinds in zip(*runs.stages, strict=True)
         ]
         self._sizes = _MICROBATCHES[:1] if problem.service else _MICROBATCHES
         self._microbatches = self._sizes[: np.searchsorted(self._sizes, problem.batch) + 1]

@@ -47,9 +47,14 @@ class Cuts(NamedTuple):
     ends: list[Ints]
     kinds: list[Ints]
 
+    def only(self, allowed: NDArray[np.bool_]) -> "Cuts":
+        """Keep the runs whose kinds are `allowed`."""
+        kept = [allowed[kinds] for kinds in self.kinds]
+        return Cuts(*([each[mask] for each, mask in zip(lists, kept, strict=True)] for lists in self))
+
 
 class Runs:
-    """From cluster i, a stage can end at `ends[i][k]`, and is then of the kind `all[kinds[i][k]]`."""
+    """The runs in `stages` may be a stage, and those in `strips` may fill a strip. A kind is a place in `all`."""
 
     def __init__(self, problem: MappingProblem) -> None:
         self.problem = problem = problem.partitioned
@@ -59,10 +64,10 @@ class Runs:
         self.all: list[Run] = []
         self.shards: list[Shard] = []
         """This holds one shard of each kind."""
-        self.ends: list[Ints] = []
-        self.kinds: list[Ints] = []
+        self.stages, self.strips = Cuts([], []), Cuts([], [])
         self._shard_kinds: dict[object, int] = {}
         self._enumerate()
+        self.is_stage = np.isin(np.arange(len(self.all)), np.concatenate(self.stages.kinds))
         self._counts = np.array([np.bincount(run.shards, minlength=len(self.shards)) for run in self.all], np.float32)
         self.passes_on = np.array([run.stop < len(self.clusters) for run in self.all])
         """These kinds end in a transfer."""
@@ -75,13 +80,6 @@ class Runs:
 
     def merged(self, start: int, stop: int) -> tuple[Shard, ...]:
         return merge(self.clusters[start:stop])
-
-    def only(self, allowed: NDArray[np.bool_]) -> Cuts:
-        """Keep the runs whose kinds are `allowed`."""
-        kept = [allowed[kinds] for kinds in self.kinds]
-        return Cuts(
-            *([each[mask] for each, mask in zip(lists, kept, strict=True)] for lists in (self.ends, self.kinds))
-        )
 
     def cycles(self, costs: PassCosts, kinds: Sequence[int]) -> Grid:
         """Give [..., rows, columns, kind]: the cycles of one pass, with an estimate of the transfer that leaves."""
@@ -125,7 +123,7 @@ class Runs:
         known: dict[tuple[int | None, int], int] = {}
         sequences: dict[tuple[int, ...], list[int]] = {}
         for start in range(count):
-            last = self._last_stop(start, held, bodies_before)
+            last_stage, last = self._last_stops(start, held, bodies_before)
             if (sequence := tuple(self.cluster_kinds[start:last])) not in sequences:
                 shards: list[Shard] = []
                 kind, merged, sequences[sequence] = None, start, []
@@ -133,32 +131,41 @@ class Runs:
                     if (key := (kind, cluster)) not in known:
                         known[key], merged = self._add(start, stop, kind, shards, merged), stop
                     sequences[sequence].append(kind := known[key])
-            found = dict(enumerate(sequences[sequence], start + 1))
+            found, whole = dict(enumerate(sequences[sequence], start + 1)), set[int]()
             if start == 0 and not problem.cuts and problem.needed_bytes - problem.op_bytes[-1] <= problem.wafer_bytes:
                 # All the layers as one stage, however many; with the head too, a tied table is stored once.
                 bodies = [at + 1 for at, cluster in enumerate(self.clusters) if cluster.layers]
                 if not problem.layers_per_stage or len(bodies) == 1:
-                    for stop in sorted({bodies[-1], count} - set(found)):
+                    for stop in sorted((whole := {bodies[-1], count}) - set(found)):
                         found[stop] = self._add(0, stop, None, [], 0)
-            self.ends.append(np.array(list(found), np.int64))
-            self.kinds.append(np.array(list(found.values()), np.int64))
+            stages = {stop: kind for stop, kind in found.items() if stop <= last_stage or stop in whole}
+            for cuts, runs in ((self.stages, stages), (self.strips, found)):
+                cuts.ends.append(np.array(list(runs), np.int64))
+                cuts.kinds.append(np.array(list(runs.values()), np.int64))
 
     def _bytes(self, shard: Shard) -> float:
         outer, inner = shard.op.shard_axes()
         return self.problem.op_bytes[shard.index] * len(shard.outer) * len(shard.inner) / (outer * inner)
 
-    def _last_stop(self, start: int, held: Sequence[float], bodies_before: Sequence[int]) -> int:
-        """Find where the longest run from `start` ends. `bodies_before` counts the clusters that begin a layer."""
+    def _last_stops(self, start: int, held: Sequence[float], bodies_before: Sequence[int]) -> tuple[int, int]:
+        """Find where the longest stage from `start` ends, and the longest strip, which may hold several fixed stages.
+
+        `bodies_before` counts the clusters that begin a layer.
+        """
         problem = self.problem
 
-        def too_long(stop: int) -> bool:
-            bodies = bodies_before[stop] - bodies_before[start + 1] + bool(self.clusters[start].layers)
-            cores = problem.region[0] * problem.region[1] if problem.region and bodies else problem.hardware.cores
-            too_large = held[stop] - held[start] > _UNEVEN * cores * problem.hardware.usable_bytes
-            return too_large or bool(problem.layers_per_stage and bodies > 1)
+        def bodies(stop: int) -> int:
+            return bodies_before[stop] - bodies_before[start + 1] + bool(self.clusters[start].layers)
+
+        def too_large(stop: int) -> bool:
+            cores = problem.region[0] * problem.region[1] if problem.region and bodies(stop) else problem.hardware.cores
+            return held[stop] - held[start] > _UNEVEN * cores * problem.hardware.usable_bytes
 
         last = start + 1 if problem.cuts else len(self.clusters) if problem.region else start + LONGEST
-        return start + 1 + bisect_left(range(start + 2, min(last, len(self.clusters)) + 1), True, key=too_long)
+        stops = range(start + 2, min(last, len(self.clusters)) + 1)
+        stops = stops[: bisect_left(stops, True, key=too_large)]
+        in_stage = bisect_left(stops, 2, key=bodies) if problem.layers_per_stage else len(stops)
+        return start + 1 + in_stage, start + 1 + (in_stage if problem.region else len(stops))
 
     def _add(self, start: int, stop: int, shorter: int | None, shards: list[Shard], merged: int) -> int:
         """Record a new kind of run. `shards` are those up to cluster `merged`, and are extended in place."""

@@ -19,10 +19,14 @@ _MOST_RELIEF = 2
 
 
 def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
-    """Equal strips are the quickest to search, and lose little unless the wafers are nearly full."""
-    problem, found = candidates.problem, list[Proposal]()
-    if problem.objective in ("latency", "request") and not (problem.region or problem.layers_per_stage or problem.cuts):
-        found = (_for_requests if candidates.forecast else _for_latency)(candidates, wafers)
+    """Equal strips are the quickest to search, and lose little unless the wafers are nearly full.
+
+    Stages of so many layers cannot be cut to fill a strip, so for them unequal strips are always searched too.
+    """
+    problem, forecast, found = candidates.problem, candidates.forecast, list[Proposal]()
+    free = problem.objective in ("latency", "request") and not (problem.region or problem.cuts)
+    if free and (problem.layers_per_stage or not _equal_strips_suffice(candidates, wafers)):
+        found = _in_unequal_strips(candidates, wafers, _LOAD_SLACK * forecast.load if forecast else math.inf)
     if equal_strips.holds(candidates, wafers):
         if not any(_beats_equal_strips(each, candidates, wafers) for each in found):
             found += equal_strips.propose(candidates, wafers)
@@ -31,20 +35,14 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
     return found
 
 
-def _for_latency(candidates: CandidateStages, wafers: int) -> list[Proposal]:
+def _equal_strips_suffice(candidates: CandidateStages, wafers: int) -> bool:
+    if forecast := candidates.forecast:
+        enough = _SHORT_OF_FORECAST * forecast.token_cycles * forecast.aim.output
+        return equal_strips.estimate(candidates, wafers) <= enough < math.inf
     enough = _SHORT_OF_ENDLESS * candidates.least_cost
-    if equal_strips.lower_bound(candidates, wafers) <= enough and equal_strips.estimate(candidates, wafers) <= enough:
-        return []
-    return _in_unequal_strips(candidates, wafers, math.inf)
-
-
-def _for_requests(candidates: CandidateStages, wafers: int) -> list[Proposal]:
-    forecast = candidates.forecast
-    assert forecast
-    enough = _SHORT_OF_FORECAST * forecast.token_cycles * forecast.aim.output
-    if equal_strips.estimate(candidates, wafers) <= enough < math.inf:
-        return []
-    return _in_unequal_strips(candidates, wafers, _LOAD_SLACK * forecast.load)
+    return (
+        equal_strips.lower_bound(candidates, wafers) <= enough and equal_strips.estimate(candidates, wafers) <= enough
+    )
 
 
 def _in_unequal_strips(candidates: CandidateStages, wafers: int, slowest: float) -> list[Proposal]:

@@ -30,7 +30,7 @@ def search(candidates: CandidateStages, wafers: int, slowest: float = np.inf) ->
     # To the beam search a wafer is one strip, along which the widths of the real strips add up.
     rooms = [EqualStrips(vertical, 1, *sides(runs.problem.hardware, vertical)[::-1]) for vertical in (False, True)]
     options = thin(np.stack([table.costs(room) for room in rooms], axis=1), candidates.sizes, _WIDTHS)
-    cuts = runs.only(options.cost.min(axis=(1, 2)) < np.inf)
+    cuts = runs.strips.only(options.cost.min(axis=(1, 2)) < np.inf)
     best, layout = np.inf, list[Strip]()
     for plan in rank(cuts, options, rooms, wafers, candidates.flight(wafers), slowest):
         if plan.bound < best and (found := beam_search(cuts, plan, best))[0] < best:
@@ -52,10 +52,7 @@ class _StripTable:
         rents = np.outer(_PRICES * unit, sizes).astype(np.float32)  # The price of one core of a strip's length.
         self._sizes, self._kinds = (
             sizes,
-            [
-                dict(zip(ends.tolist(), kinds.tolist(), strict=True))
-                for ends, kinds in zip(runs.ends, runs.kinds, strict=True)
-            ],
+            [dict(zip(ends.tolist(), kinds.tolist(), strict=True)) for ends, kinds in zip(*runs.strips, strict=True)],
         )
 
         # The run as one stage. Its value is its cost with the rent for its length.

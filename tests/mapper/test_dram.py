@@ -138,7 +138,7 @@ def test_half_a_dram_is_refused_or_warned_of():
 
 def test_a_plan_has_the_mappings_speed_and_energy():
     options = {"hw_set": DRAM, "batch": 4, "prompt_len": 1, "output_len": 40, "mesh": "8x8", "sram": 2048}
-    plan = ws.plan("toy", **options, code_reserve=0, schedule="best")
+    plan = ws.plan("toy", **options, code_reserve=0, schedule="best", activation_dtype="fp32")
     mapped = ws.map_model("toy", **options, code_reserve=0)
     assert mapped.traffic.dram_bytes and plan.ms_per_token == pytest.approx(mapped.timing.request.ms_per_token)
     assert plan.joules_per_token == pytest.approx(mapped.energy.joules / 4, rel=0.01)

@@ -88,3 +88,15 @@ def test_a_file_from_before_the_hand_over_was_charged_gets_it_in_proportion(tmp_
     path.write_text(f"format = 1\n{figures}{links}reduce_cycles = {wse2.reduce_cycles / 2}\n")
     old = load_hardware(path)
     assert (old.token_cycles, old.handover_cycles) == (wse2.token_cycles / 2, wse2.handover_cycles / 2)
+
+
+def test_fewer_users_are_no_slower_on_nearly_full_wafers():
+    """Equal strips hold two users only in long, thin regions, which were a sixth slower than those for four."""
+    two, four = (ws.plan("llama-3.1-70b", devices=4, batch=users).tokens_per_s for users in (2, 4))
+    assert two > 0.99 * four
+
+
+def test_the_mappers_best_serves_as_many_tokens_as_the_service():
+    service, best = (ws.plan("llama-3.1-70b", batch=32, schedule=name) for name in ("service", "best"))
+    assert best.devices == service.devices and best.total_tokens_per_s >= service.total_tokens_per_s
+    assert "bf16" in best.map_command

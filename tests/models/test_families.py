@@ -38,7 +38,7 @@ def test_sizes_and_rope_equal_transformers(answer):
 
 def test_every_family_has_answers_and_is_documented():
     assert set(FAMILIES) - set(SMALL) == {"kimi_k2", "mimo", "step3p5"}
-    page = "".join((Path(__file__).parents[2] / "docs" / name).read_text() for name in ("models.md", "families.md"))
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     assert [name for name in (*FAMILIES, *CATALOG) if f"`{name}`" not in page] == []
 
 

@@ -119,7 +119,7 @@ class Columns:
 def unnamed(where: str, roles: list[Role]) -> InputError:
     return InputError(
         f"{where}: no column or key is named for the {' or the '.join(roles)}. A trace needs the columns time, "
-        "input_tokens and output_tokens, or those of a format in docs/request-traces.md."
+        "input_tokens and output_tokens, or those of a format in docs/serving.md."
     )
 
 
