@@ -14,6 +14,8 @@ _LOAD_SLACK = 1.1
 """In unequal strips, a stage's load is first held to this multiple of the forecast's."""
 _LIMITS, _LIMIT_PRECISION = 6, 1.06
 """The bisection for the best limit on a stage's load ends after this many, or within this ratio."""
+_TINY_MESH = 6
+"""Up to this side there are so few equal strips that strip packing may find a faster layout."""
 _MOST_RELIEF = 2
 """One step lowers that limit by at most this factor."""
 
@@ -27,10 +29,10 @@ def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
     free = problem.objective in ("latency", "request") and not (problem.region or problem.cuts)
     if free and (problem.layers_per_stage or not _equal_strips_suffice(candidates, wafers)):
         found = _in_unequal_strips(candidates, wafers, _LOAD_SLACK * forecast.load if forecast else math.inf)
-    if equal_strips.holds(candidates, wafers):
-        if not any(_beats_equal_strips(each, candidates, wafers) for each in found):
-            found += equal_strips.propose(candidates, wafers)
-    elif not found:
+    holds = equal_strips.holds(candidates, wafers)
+    if holds and not any(_beats_equal_strips(each, candidates, wafers) for each in found):
+        found += equal_strips.propose(candidates, wafers)
+    if not found or max(problem.hardware.width, problem.hardware.height) <= _TINY_MESH:
         found += strip_packing.pack(candidates, wafers)
     return found
 

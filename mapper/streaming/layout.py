@@ -5,6 +5,7 @@ theirs. Each wafer is therefore divided whole: among one stage, or a few equal o
 """
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -251,15 +252,16 @@ def _even_cuts(amounts: Floats, parts: int) -> list[int]:
     if parts >= len(amounts):
         return list(range(len(amounts) + 1))
     totals = np.cumsum([0, *amounts])
+    listed = totals.tolist()
 
     def earliest(limit: float) -> list[int]:
         """List where each part must begin for the rest to keep to the limit."""
         starts = [len(amounts)]
         for _ in range(parts):
-            starts.append(int(totals.searchsorted(totals[starts[-1]] - limit)))
+            starts.append(bisect_left(listed, listed[starts[-1]] - limit))
         return starts[::-1]
 
-    unit = totals[-1] / parts / _EVENNESS
+    unit = listed[-1] / parts / _EVENNESS
     limit = unit * (1 + largest(lambda units: earliest(units * unit)[0] > 0, 0, parts * _EVENNESS + 1))
     cuts = [0]
     for number, least in enumerate(earliest(limit)[1:], 1):

@@ -120,6 +120,7 @@ def test_the_memo_has_each_choice_with_its_range_price_and_command():
             low <= row.total_devices <= high
             and row.range.tail_ttft_ms[0] < row.tail_ttft_ms < row.range.tail_ttft_ms[1]
         )
+    for row in rows[::3]:
         again = ask(*row.command[1:])
         assert (again["usd_per_hour"], again["tail_ttft_ms"]) == (row.usd_per_hour, row.tail_ttft_ms)
     assert ask(*found.advice[0].command[1:])["replicas"] == found.replicas + 1

@@ -171,7 +171,8 @@ def test_a_dask_cluster_gives_the_same_rows():
     grid = {"model": "toy", "vary": ["hw=teach,h100", "batch=1,2"], "context": 32, "wafers": 1}
     cluster = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     cluster |= {"processes": False, "protocol": "tcp://"}
-    with distributed.LocalCluster(**cluster) as local:
+    quickly = pytest.importorskip("dask").config.set({"distributed.comm.timeouts.connect": "2s"})
+    with quickly, distributed.LocalCluster(**cluster) as local:
         assert sweep(**grid, scheduler=local.scheduler_address).rows == sweep(**grid, jobs=1).rows
 
         def lose(task, done):
