@@ -54,7 +54,7 @@ class PassCode:
 
     def copies_of(self, array: NDArray[Any]) -> NDArray[Any]:
         """Stack each pass's copy of an array of the encoder's."""
-        return self._copies.get(id(array), array[None])
+        return self._copies[id(array)] if id(array) in self._copies else array[None]
 
 
 def in_place(encoded: Encoded) -> PassCode:

@@ -123,7 +123,8 @@ class PassRunner:
                 else:
                     tokens[:] = _read_tokens(sram, step)[: len(ids)]
         encoded.code.run(code.words, done, passes=len(inputs))
-        return [_outcome(encoded, code, number, tokens, logits) for number, tokens in enumerate(chosen)]
+        counted = [code.copies_of(tally)[: len(inputs)].copy() for _, tally in encoded.tallies]
+        return [_outcome(encoded, code, number, tokens, counted, logits) for number, tokens in enumerate(chosen)]
 
 
 def _describe_pass(
@@ -175,14 +176,16 @@ def _logits(encoded: Encoded, code: PassCode, number: int) -> Floats:
     return np.hstack([parts[start] for start in sorted(parts)])
 
 
-def _outcome(encoded: Encoded, code: PassCode, number: int, tokens: list[int], logits: bool) -> Outcome:
+def _outcome(
+    encoded: Encoded, code: PassCode, number: int, tokens: list[int], counted: list[Ints], logits: bool
+) -> Outcome:
     trace = {}
     for (key, route), counts in encoded.counts.items():
         hits, disagreed = code.copies_of(counts)[number]
         if disagreed:
             raise ValueError(f"the cores of a stage hold different routes in {route.name}")
         trace[key] = int(hits)
-    accounts = [(account, code.copies_of(tally)[number].copy()) for account, tally in encoded.tallies]
+    accounts = [(account, tally[number]) for (account, _), tally in zip(encoded.tallies, counted, strict=True)]
     return Outcome(
         tokens,
         _logits(encoded, code, number) if logits and encoded.logits else None,
