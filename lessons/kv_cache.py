@@ -18,7 +18,7 @@ def wafer_bytes() -> int:
 def most_users(context: int, too_many: int) -> int:
     """Ask the mapper for too many users, and read the largest batch that fits from its remedies."""
     try:
-        ws.map_model(MODEL, context=context, batch=too_many)
+        ws.map_model(MODEL, context=context, batch=too_many, objective="cores")
     except ws.DoesNotFit as error:
         return next(int(each.args[1]) for each in error.result.failure.remedies if each.args[0] == "--batch")
     return too_many

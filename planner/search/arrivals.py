@@ -110,10 +110,7 @@ class Sizing:
 
     def _attempt(self, search: Search[Trial], shape: Shape) -> Attempt:
         """Step away from the analytic count of replicas in growing strides, and bisect once the answer is enclosed."""
-        fixed, price = self._choices.replicas, shape.deployment.pricing.usd_per_hour
-        priced = price is not None and (not self._prefill or self._prefill.usd_per_hour is not None)
-        each = shape.devices * (price or 0 if priced else 1)
-        beside = (self._prefill.usd_per_hour or 0 if priced else self._prefill.devices) if self._prefill else 0
+        fixed, (each, beside) = self._choices.replicas, self._costs(shape)
         yield beside + each * (fixed or 1)
         if self._lone_shortfall(shape) > self._slack:
             return
@@ -127,23 +124,35 @@ class Sizing:
             count = int(most if high == math.inf > most else min(max(count, low + 1), most))
             if (verdict := tuner.tune(count)).miss <= 1:
                 search.offer(verdict.trial, cost_of(verdict.trial))
-                high, count = (
-                    count,
-                    min(max(count - stride, (low + count + 1) // 2), max(math.ceil(expected), 3 * count // 4)),
-                )
+                halfway, modest = (low + count + 1) // 2, max(math.ceil(expected), 3 * count // 4)
+                high, count = count, min(max(count - stride, halfway), modest)
             else:
-                if verdict.pace <= 1 and verdict.load == 1 and shape not in self.kept_waiting:
-                    self.kept_waiting.append(shape)
-                self._miss = min(self._miss or verdict, verdict, key=lambda each: each.miss)
+                self._note_miss(shape, verdict)
                 failures, low = failures + 1, count
-                if most == math.inf and (
-                    count >= self.designer(shape).ample or (failures == 2 and not self.at_best(shape).met)
-                ):
+                if most == math.inf and self._out_of_reach(shape, count, failures):
                     return
-                count = int(min(max(count + stride, math.ceil(count * verdict.load)), (count + high) / 2))
+                enough = math.ceil(count * verdict.load)
+                count = int(min(max(count + stride, enough), (count + high) / 2))
             stride *= 2
             if search.best:  # Until there is an answer, nothing bounds the other shapes.
                 yield beside + each * (low + 1)
+
+    def _costs(self, shape: Shape) -> tuple[float, float]:
+        """Give the cost of a replica and that of the prefill pool: in dollars if both have a price, else in devices."""
+        price, prefill = shape.deployment.pricing.usd_per_hour, self._prefill
+        beside = prefill.usd_per_hour if prefill else 0
+        if price is None or beside is None:
+            return shape.devices, prefill.devices if prefill else 0
+        return shape.devices * price, beside
+
+    def _note_miss(self, shape: Shape, verdict: Verdict) -> None:
+        if verdict.pace <= 1 and verdict.load == 1 and shape not in self.kept_waiting:
+            self.kept_waiting.append(shape)
+        self._miss = min(self._miss or verdict, verdict, key=lambda each: each.miss)
+
+    def _out_of_reach(self, shape: Shape, count: int, failures: int) -> bool:
+        """After a second miss, it is worth asking whether a replica for every request would do."""
+        return count >= self.designer(shape).ample or (failures == 2 and not self.at_best(shape).met)
 
     def _tuner(self, shape: Shape) -> Tuner:
         choices, demand = self._choices, self._demand

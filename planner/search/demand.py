@@ -33,15 +33,12 @@ class Verdict(NamedTuple):
     trial: Trial
     tried: Trial
     """This is the same with the headroom, or the start of that if it was enough to tell."""
+    load: float = 1
+    """This is the rate over the capacity if the replicas are overloaded."""
 
     @property
     def miss(self) -> float:
         return max(self.wait, self.pace)
-
-    @property
-    def load(self) -> float:
-        """This is the rate over the capacity if the replicas are overloaded, and otherwise 1."""
-        return max(self.wait / _OVERLOADED, 1) if not self.pace else 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +65,8 @@ class Demand:
             if start is not tried:
                 return Verdict(*start.ratios, trial, start)
         if not tried.sustained:
-            return Verdict(_OVERLOADED * min(tried.traffic.rate / tried.max_rate, _OVERLOADED), 0, trial, tried)
+            load = min(tried.traffic.rate / tried.max_rate, _OVERLOADED)
+            return Verdict(_OVERLOADED * load, 0, trial, tried, load)
         if (miss := max(tried.ratios)) > 1 or (miss < _CLEARLY_WITHIN and self._known(tried)):
             return Verdict(*tried.ratios, trial, tried)
         trial = self.settled(tried if self.padded is self.traffic else trial)

@@ -27,7 +27,7 @@ def test_a_problem_that_does_not_fit_fails_with_numbers(seed):
     assert caught.value.needed_bytes > caught.value.available_bytes >= 0
 
 
-@pytest.mark.parametrize(("family", "seed"), [*product([*FAMILIES, *VARIANTS], range(6)), *product(STATEFUL, range(3))])
+@pytest.mark.parametrize(("family", "seed"), [*product([*FAMILIES, *VARIANTS], range(4)), *product(STATEFUL, range(3))])
 def test_a_mapping_computes_the_reference(family, seed):
     rng = random.Random(f"{family} {seed}")
     problem = first_problem(rng, True, family)

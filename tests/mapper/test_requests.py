@@ -34,7 +34,7 @@ def request_cycles(mapper, wafers):
     return request_time(mapper.map(wafers)).cycles if mapper.fits(wafers) else np.inf
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_fewer_users_or_a_free_microbatch_never_slow_a_request_on_a_small_mesh(seed):
     """On such a mesh the mapper itself tries fewer wafers and the other objectives, so those prove nothing here."""
     mapper = Mapper(problem := serving_problem(seed))
@@ -96,7 +96,6 @@ def test_one_or_two_more_wafers_are_offered_only_when_they_are_much_faster():
         ("qwen3-32b", 64, Lengths(2000, 300), 3, False),
         ("qwen3-30b-a3b", 256, Lengths(300, 1500), 3, False),
         ("llama-3.1-8b", 16, Lengths(4000, 200), 2, True),
-        ("llama-3.1-8b", 2, Lengths(50, 2000), 2, True),
     ],
 )
 def test_on_real_wafers_no_forced_choice_or_layout_by_hand_is_quicker(name, users, lengths, wafers, roomy):

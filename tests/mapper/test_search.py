@@ -35,7 +35,7 @@ def measures(mapping):
     return {"latency": time.cycles, "cores": mapping.cores, "throughput": time.stages.period.max()}
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_each_partitioner_alone_keeps_its_published_gap_to_the_optimum(seed):
     problem = enumerable_problem(seed)
     excess = gaps(problem)

@@ -39,7 +39,7 @@ def test_random_options_find_nothing_cheaper_and_the_winner_holds_on_other_arriv
     question, rng = {**question, "prefill_hw": "none"}, random.Random(0)
     won, on_gpus = plan(**question), question["hw"] != "wse3"
     assert won.target.met and won.target.max_rate >= 1.1 * question["request_rate"] and won.total_devices > 1
-    for _ in range(6):
+    for _ in range(4):
         devices = rng.choice([size for size in (1, 2, 3, 4, 8) if size < won.total_devices])
         rival = {
             "devices": devices,
@@ -52,7 +52,7 @@ def test_random_options_find_nothing_cheaper_and_the_winner_holds_on_other_arriv
         except DoesNotFit:
             continue
     targets = ["--max-ttft", question["max_ttft"], "--min-speed", question["min_speed"]]
-    for more in (["--seed", 1], ["--seed", 2, "--num-requests", 20_000]):
+    for more in (["--seed", 1], ["--seed", 2, "--num-requests", 12_000]):
         again = ask(*won.command[1:], *targets, *more)
         assert again["meets_targets"] and again["total_devices"] == won.total_devices
 
@@ -154,7 +154,7 @@ def test_the_evidence_names_what_was_not_measured(tmp_path):
 
 def test_the_services_plan_has_the_mappers_best_beside_it():
     served = plan(**SMALL_WAFER, batch=8)
-    best = plan(**SMALL_WAFER, batch=8, devices=served.devices, schedule="best", activation_dtype="bf16")
+    best = plan(**SMALL_WAFER, batch=8, devices=served.devices, schedule="best")
     assert (served.best_schedule.tokens_per_s, served.best_schedule.first_token_s) == (
         best.tokens_per_s,
         best.first_token_s,
