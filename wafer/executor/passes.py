@@ -65,7 +65,8 @@ class PassRunner:
     """A Program that is encoded for so many `passes` at once. With 0, `HostSram.of` finds every buffer after a pass."""
 
     def __init__(self, program: Program, sram: HostSram, passes: int) -> None:
-        self._encoded = Encoded(program, Assembler(sram, bundle_of(program, passes) or 1), fusing=passes > 0)
+        fusing = passes * program.tokens > 1  # A lone token waits for its weights, and gains nothing from it.
+        self._encoded = Encoded(program, Assembler(sram, bundle_of(program, passes) or 1), fusing)
         self._interleaver = Interleaver(self._encoded) if passes else None
         self.most_together = self._interleaver.most_together() if self._interleaver else 1
         count = min(passes, self.most_together)
