@@ -3,7 +3,7 @@
 An instruction is a header and then its kernel's arguments. A *task* is a run of instructions that have the same units,
 none of which reads what another unit writes: a thread takes a unit through the whole task while it is in its cache.
 The threads share a task out by work stealing, and spin until it is done, which is quicker than waking them for each.
-This is the only parallel code, and as units are independent, results are the same for any number of threads.
+This is the only parallel code, and as its jobs are independent, results are the same for any number of threads.
 """
 
 import threading
