@@ -23,7 +23,7 @@ _MOST_RELIEF = 2
 def propose(candidates: CandidateStages, wafers: int) -> list[Proposal]:
     """Equal strips are the quickest to search, and lose little unless the wafers are nearly full.
 
-    Stages of so many layers cannot be cut to fill a strip, so for them unequal strips are always searched too.
+    With `layers_per_stage`, a stage cannot be cut to fill a strip, so unequal strips are always searched too.
     """
     problem, forecast, found = candidates.problem, candidates.forecast, list[Proposal]()
     free = problem.objective in ("latency", "request") and not (problem.region or problem.cuts)

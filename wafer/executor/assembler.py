@@ -4,13 +4,12 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from waferscale.wafer.executor.sram import HostSram, panels
+from waferscale.wafer.executor.sram import HostSram, panels, panels_holding
 from waferscale.wafer.executor.words import PassAddress, ViewWords, view_of
 from waferscale.wafer.ir.memory import Buffer, Ints, cdiv
 from waferscale.wafer.ir.program import Group, Region
@@ -91,15 +90,11 @@ _HOT_GROUPS = 200
 """A call on fewer groups than this is not worth compiling a kernel for its sizes."""
 
 
-@lru_cache(maxsize=256)
-def _root_panels(lines: Group) -> frozenset[int]:
-    return frozenset(root // LANES for root in lines.roots)
-
-
 def cores_at_work(region: Region, roots_of: Group | None) -> int:
     """Count the cores of the groups that run a step."""
     rows = 1 if roots_of and roots_of.axis == "y" else region.rows
-    return rows * LANES * (len(_root_panels(roots_of)) if roots_of and roots_of.axis == "x" else panels(region))
+    across = len(panels_holding(roots_of.roots)) if roots_of and roots_of.axis == "x" else panels(region)
+    return rows * LANES * across
 
 
 class Assembler:
@@ -158,7 +153,7 @@ class Assembler:
         if roots_of and roots_of.axis == "y":
             rows = range(roots_of.roots.start, roots_of.roots.stop)
         elif roots_of:
-            only = _root_panels(roots_of)
+            only = panels_holding(roots_of.roots)
         work = (len(only) if only else total) * len(rows) * (cost + 8)
         self.emit(kernel, Units(total, stage, rows, only), work, *arguments)
 

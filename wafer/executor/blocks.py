@@ -67,7 +67,7 @@ def encode_fused(
                 code.cores = cores_at_work(region, reduce.group)
                 if not reduce.routing:  # With no hits, the roots keep what they held.
                     code.forget(reduce.buffer)
-            messages.reductions.reduce_block(reduce, source or reduce.buffer, 0)
+            messages.reductions.reduce_block(reduce, source or reduce.buffer)
     return True
 
 

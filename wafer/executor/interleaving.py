@@ -41,7 +41,7 @@ _MOST_TOKENS = 64
 _MOST_CARRIED_BYTES = 120_000_000
 """The passes may take so much memory for their own copies of buffers."""
 _MOST_ADDRESS_BYTES = 2**29
-_BY_PASS, _IN_BUNDLE, _BY_ROW, _BY_ROUND = range(4)
+_BY_PASS, _IN_BUNDLE, _BY_ROW, _BY_ROUND = _STEPS = range(4)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Interleaver:
         """Give the code of up to `count` passes."""
         code, sram = self._encoded.code, self._encoded.code.sram
         words = np.array(code.words, np.int64)
-        steps = np.zeros((len(words), 4), np.int64)
+        steps = np.zeros((len(words), len(_STEPS)), np.int64)
 
         def move(live: LiveRange, view: ViewWords, kind: int, step: int) -> None:
             for start in live.views:

@@ -45,8 +45,8 @@ class Reductions:
             work, how = work_of(lines, rows * buffer.width) // LANES, (buffer.width, COMBINES.index(combine))
             self._code.emit(reductions.reduce_along_y, units, work, rows, lines, buffer, *how)
 
-    def reduce_block(self, step: Reduce, source: Buffer | ViewWords, number: int) -> None:
-        """Reduce the block at hand, from `source` to the buffer's roots. The links of this `number` are free for it."""
+    def reduce_block(self, step: Reduce, source: Buffer | ViewWords) -> None:
+        """Reduce the block at hand, from `source` to the buffer's roots. Its partial sums wait on links number 0."""
         code, buffer, pattern = self._code, step.buffer, patterns.reduction(step.group, step.algorithm)
         (units, lines), blocks = self._tables.place(pattern, buffer, buffer, None), code.blocks
         assert blocks
@@ -60,7 +60,7 @@ class Reductions:
         sums, places = sums_by_block(pattern, blocks.height, blocks.tops)
         size = cdiv(buffer.elements, reductions.SUM_ELEMENTS) * reductions.SUM_ELEMENTS * LANES
         size_bytes, storage = size * buffer.bits // 8, DTYPES.index(buffer.dtype)
-        links = code.links(units.total * places * size, number)
+        links = code.links(units.total * places * size, 0)
         flight = ViewWords(links.address, size_bytes, places * size_bytes, 0, storage)
         block, ends = (BLOCK_TOP, blocks.height, code.keep(sums)), (source, buffer.width, flight, buffer)
         work = work_of(lines, buffer.elements) // LANES

@@ -15,7 +15,7 @@ import mmap
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Self, TypeAlias
 
@@ -38,6 +38,11 @@ _MARGIN_BYTES = 12 * CACHE_LINE_BYTES
 
 def panels(region: Region) -> int:
     return int(cdiv(region.columns, LANES))
+
+
+@lru_cache(maxsize=256)
+def panels_holding(columns: range) -> frozenset[int]:
+    return frozenset(column // LANES for column in columns)
 
 
 def _in_use(program: Program, only: Collection[Buffer] | None = None) -> list[int]:

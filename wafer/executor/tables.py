@@ -1,6 +1,5 @@
 """Puts tables of messages on a stage's lines, with the tallies that the kernels write as they deliver them."""
 
-from functools import lru_cache
 from math import gcd
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from waferscale.wafer.executor.assembler import Assembler, Units
 from waferscale.wafer.executor.counters import Account, OnLines
 from waferscale.wafer.executor.patterns import MessageTable
+from waferscale.wafer.executor.sram import panels_holding
 from waferscale.wafer.executor.words import PassAddress
 from waferscale.wafer.ir.memory import Buffer, Ints, cdiv
 from waferscale.wafer.kernels import LANES
@@ -26,11 +26,6 @@ def work_of(lines: Lines, elements: int) -> int:
     return len(range(lines.start, lines.stop, lines.step)) * lines.messages * (elements + 4)
 
 
-@lru_cache(maxsize=256)
-def _panels_of(columns: range) -> frozenset[int]:
-    return frozenset(column // LANES for column in columns)
-
-
 class Tables:
     def __init__(self, code: Assembler, tallies: list[tuple[Account, Ints]]) -> None:
         self._code, self._tallies, self._program = code, tallies, code.sram.program
@@ -43,7 +38,7 @@ class Tables:
             self._placed[key] = self._lines(*key)
         lines, panels = self._placed[key], self._code.panels_of(source.stage)
         if lines.along_y and only and not lines.everywhere:
-            return panels._replace(only=_panels_of(only)), lines
+            return panels._replace(only=panels_holding(only)), lines
         if lines.along_y or pattern.multicast:
             return panels, lines
         # A row of one buffer can share host memory with another row of an earlier one, so a task keeps to its own.

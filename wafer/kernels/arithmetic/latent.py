@@ -124,7 +124,7 @@ def expand(core: Core, rows: int, source: Local, part: RowPart, weights: Weights
         head = min((first + start) // part.features, part.heads - 1)
         stop = part.size if head == part.heads - 1 else min((head + 1) * part.features - first, part.size)
         x, y = at(source, head * inputs), at(target, start)
-        multiply_tile(x, part.heads * inputs, weights, 0, start, stop - start, 1.0, y, part.size, rows, False)
+        multiply_tile(x, part.heads * inputs, weights, start, stop - start, y, part.size, rows, False)
         start = stop
 
 

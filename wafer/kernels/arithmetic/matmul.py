@@ -70,7 +70,7 @@ def linear(
     y = block_in_turn(target, blocks.turn, blocks.targets, rows * target_width)
     matrix = weights.matrix
     if core.row < filled.rows and core.column < filled.columns:
-        multiply_tile(x, width, weights, 0, 0, matrix.outputs, 1.0, y, target_width, rows, blocks.accumulate != 0)
+        multiply_tile(x, width, weights, 0, matrix.outputs, y, target_width, rows, blocks.accumulate != 0)
     elif not blocks.accumulate:
         for t in range(rows):
             fill_zeros(at(y, t * target_width), matrix.outputs)

@@ -217,21 +217,17 @@ def multiply_tile(
     source: View,
     source_step: int,
     weights: Weights,
-    expert: int,
     first: int,
     outputs: int,
-    gate: Vec | float,
     target: View,
     target_step: int,
     rows: int,
     accumulate: bool,
 ) -> None:
-    """As `multiply`, for so many `outputs` of one expert's tile from the `first` on."""
-    values = at(weights.values, plus(0, plus(first, expert, weights.matrix.outputs), weights.matrix.inputs))
-    matrix, scaling = weights.matrix._replace(outputs=outputs), (weights, expert, first)
-    _multiply(
-        _Matmul(source, source_step, values, matrix, Vec.of(gate), target, target_step, accumulate, scaling), rows
-    )
+    """As `multiply` with no gate, for so many `outputs` of a tile from the `first` on."""
+    values = at(weights.values, plus(0, first, weights.matrix.inputs))
+    matrix, scaling = weights.matrix._replace(outputs=outputs), (weights, I64(0), first)
+    _multiply(_Matmul(source, source_step, values, matrix, Vec.of(1.0), target, target_step, accumulate, scaling), rows)
 
 
 @primitive

@@ -27,6 +27,7 @@ from waferscale.wafer.kernels.messaging.lines import LANE_BITS, Lines, core_of, 
 from waferscale.wafer.kernels.messaging.reductions import ROW_ELEMENTS, store_on_root
 
 _CHUNKS = 3
+"""`_add_round` keeps so many sums going."""
 
 
 class Ring(NamedTuple):
